@@ -1,0 +1,3 @@
+from speedgap.cli import app
+
+app(prog_name="speedgap")

@@ -1,0 +1,1 @@
+"""Equal results and equal work."""

@@ -1,0 +1,1 @@
+"""cProfile, torch.profiler and the TensorFlow profiler, into one table."""

@@ -1,0 +1,30 @@
+"""torch.profiler."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from speedgap.profilers.results import Box, Row
+from speedgap.profilers.spans import OUTSIDE, Span, summarise
+from speedgap.timing.sampling import time_calls
+
+_CATEGORIES = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset", "cuda_runtime")
+
+
+def record(call: Callable[[], object], calls: int, path: Path) -> tuple[float, list[Row], list[Box]]:
+    with torch.profiler.profile(acc_events=True) as profiler, torch.profiler.record_function(OUTSIDE):
+        elapsed = time_calls(call, calls)
+    profiler.export_chrome_trace(str(path))
+    spans = [
+        Span(
+            event["name"].replace("autograd::engine::evaluate_function: ", "autograd: "),
+            (event["pid"], event["tid"]),
+            start := round(event["ts"] * 1000),
+            start + round(event["dur"] * 1000),
+        )
+        for event in json.loads(path.read_bytes())["traceEvents"]
+        if event.get("cat") in _CATEGORIES and event["ph"] == "X"
+    ]
+    return elapsed, *summarise(spans, calls)

@@ -1,0 +1,92 @@
+"""Self-contained HTML pages, and the README's table."""
+
+import base64
+import re
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+
+from speedgap.display import duration, significant, templates
+from speedgap.report.records import FILE_NAME, Record, write_atomically
+
+_README_TABLE = re.compile(r"(?<=<!-- results -->).*?(?=<!-- /results -->)", re.DOTALL)
+
+
+def notebook_page(executed: Path, title: str, index: str) -> bytes:
+    import nbformat
+    from nbconvert import HTMLExporter
+    from nbconvert.preprocessors import TagRemovePreprocessor
+
+    exporter = HTMLExporter(
+        template_file="notebook.html.j2",
+        extra_template_paths=[str(resources.files("speedgap") / "templates")],
+        embed_images=True,
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+        exclude_anchor_links=True,
+    )
+    exporter.register_preprocessor(TagRemovePreprocessor(remove_input_tags={"prose"}), enabled=True)
+    notebook = nbformat.read(executed, as_version=4)
+    notebook.metadata["title"] = title
+    return exporter.from_notebook_node(notebook, {"index": index})[0].encode()
+
+
+def by_machine(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """Machines with the newest run first."""
+    groups: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record.date, reverse=True):
+        groups.setdefault(record.machine.label, []).append(record)
+    return {label: sorted(group, key=lambda record: record.name) for label, group in groups.items()}
+
+
+def write_index(reports: Path, stored: Mapping[Path, Record], failures: Mapping[str, str]) -> None:
+    """`stored` maps each folder under figures/ to its record."""
+    records = list(stored.values())
+    folders = {id(record): folder for folder, record in stored.items()}
+
+    def pictures(record: Record) -> dict[str, str]:
+        files = {key: folders[id(record)] / f"{key}.png" for key in (*record.ladders, *record.sweeps)}
+        return {key: base64.b64encode(file.read_bytes()).decode() for key, file in files.items()}
+
+    def report_of(record: Record) -> str | None:
+        """A stored record has a page only where it was measured."""
+        own = reports / record.name / FILE_NAME
+        same_run = own.exists() and own.read_bytes() == (folders[id(record)] / FILE_NAME).read_bytes()
+        return f"{record.name}.html" if same_run else None
+
+    groups = sorted(by_machine(records).items(), key=lambda item: not any(map(report_of, item[1])))
+    page = templates().get_template("index.html.j2")
+    helpers = {"pictures": pictures, "report_of": report_of, "duration": duration, "significant": significant}
+    write_atomically(
+        reports / "index.html", page.render(groups=groups, failures=failures, **helpers).encode()
+    )
+
+
+def results_table(records: Sequence[Record]) -> str:
+    def text(value: str) -> str:
+        return re.sub(r"([|<>\[\]*`\\])", r"\\\1", " ".join(value.split()))
+
+    lines = []
+    for label, group in by_machine(records).items():
+        lines += [
+            "",
+            f"On {text(label)}:",
+            "",
+            "| Question | Cause | Fix | Gain | Against the fastest peer |",
+        ]
+        lines.append("|---|---|---|---|---|")
+        for record in group:
+            if answer := record.answer:
+                link = f"[{text(record.title)}](notebooks/{record.name}.ipynb)"
+                gain = f"**{significant(answer.gain.estimate)}×**, to {duration(answer.after)}"
+                gain += " (busy machine)" if answer.busy else ""
+                cells = (link, text(answer.cause), text(answer.fix), gain, text(answer.rival))
+                lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join([*lines, "", ""])
+
+
+def update_readme(readme: Path, records: Sequence[Record]) -> None:
+    if readme.exists():
+        old = readme.read_bytes().decode()
+        table = results_table(records).replace("\n", "\r\n" if "\r\n" in old else "\n")
+        write_atomically(readme, _README_TABLE.sub(lambda _: table, old).encode())

@@ -1,0 +1,86 @@
+"""Sentences made from records, so that an essay stays true on other hardware."""
+
+import inspect
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from speedgap.display import duration
+from speedgap.report.records import Sweep
+from speedgap.timing.results import Comparison, Timing
+
+HOME = "PyTorch"
+
+
+def versus(comparison: Comparison, name: str, over: str | None = None, *, mark: str = "*") -> str:
+    """ "*a* (1.00 ms) is 2.00× faster than *b* (2.00 ms)", or why that cannot be said."""
+    over = over or comparison.timings[0].name
+    if name == over:
+        return f"Nothing was faster than {mark}{over}{mark}"
+    ratio = comparison.ratio(name, over)
+    if ratio is None:
+        return f"{mark}{name}{mark} could not be compared with {mark}{over}{mark} in this run"
+    first, second = (f"{mark}{x}{mark} ({duration(comparison[x].median)})" for x in (name, over))
+    return f"{first} is {ratio.words()} {second}"
+
+
+def by_verdict(comparison: Comparison, name: str, over: str | None = None, **endings: str) -> str:
+    """`versus`, then the ending that the result earns: `faster=`, `slower=`, `tie=` or `otherwise=`."""
+    ratio = comparison.ratio(name, over)
+    verdict = ratio and ("faster" if ratio.faster else "slower" if ratio.slower else "tie")
+    ending = endings.get(verdict, endings.get("otherwise", "")) if verdict else ""
+    return f"{versus(comparison, name, over)}. {ending}".strip()
+
+
+def flip_summary(sweep: Sweep) -> str:
+    spans = " and ".join(f"between {low:,} and {high:,}" for low, high in sweep.flips())
+    change = f"The lead changes {spans}." if spans else "The lead does not change in this range."
+    return f"On this machine, {sweep.verdict()}. {change}"
+
+
+def best_fix(ladder: Comparison) -> Timing:
+    """The fastest PyTorch variant that keeps the results and descends from the baseline."""
+    baseline = ladder.timings[0]
+    return next((t for t in ladder.ranking(HOME) if lineage(ladder, t)[0] is baseline), baseline)
+
+
+def fastest_peer(ladder: Comparison) -> Timing | None:
+    return next((timing for timing in ladder.ranking() if timing.framework != HOME), None)
+
+
+def lineage(ladder: Comparison, timing: Timing) -> list[Timing]:
+    """The rungs that lead to `timing`, from the bottom."""
+    return [*lineage(ladder, ladder[timing.builds_on]), timing] if timing.builds_on else [timing]
+
+
+def helpful_rungs(ladder: Comparison) -> list[str]:
+    """The changes on the way to the best fix that made a measurable difference."""
+    rungs = lineage(ladder, best_fix(ladder))[1:]
+    return [t.name for t in rungs if (gain := ladder.ratio(t.name, t.builds_on)) and gain.faster]
+
+
+def standing(ladder: Comparison) -> str:
+    """How the best fix stands against the fastest peer."""
+    peer = fastest_peer(ladder)
+    ratio = peer and ladder.ratio(best_fix(ladder).name, peer.name)
+    return f"{ratio.words()} {peer.name}" if peer and ratio else "no peer was measured"
+
+
+def advice(ladder: Comparison, snippets: Mapping[str, str]) -> str:
+    """The code of each change that helped here, and the names of those that did not."""
+    parts = []
+    for name, snippet in snippets.items():
+        if name in ladder and (gain := ladder.ratio(name, ladder[name].builds_on)) and gain.faster:
+            parts.append(f"**{name}**: {gain} over *{ladder[name].builds_on}*.\n\n{fenced(snippet)}")
+    gains = {t.name: ladder.ratio(t.name, t.builds_on) for t in ladder.timings if t.builds_on}
+    if useless := [f"*{name}*" for name, gain in gains.items() if not (gain and gain.faster)]:
+        parts.append(f"No measurable gain on this machine: {', '.join(useless)}.")
+    return "\n\n".join(parts)
+
+
+def fenced(code: str) -> str:
+    return f"```python\n{textwrap.dedent(code).strip()}\n```"
+
+
+def source_of(*objects: Any) -> str:
+    return fenced("\n\n".join(textwrap.dedent(inspect.getsource(item)) for item in objects))

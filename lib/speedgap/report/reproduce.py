@@ -1,0 +1,113 @@
+"""Runs the notebooks, stores their records, and rebuilds every figure and page."""
+
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from speedgap.report import pages
+from speedgap.report.execution import NotebookFailed, execute, parameter_names
+from speedgap.report.figures import figures_of
+from speedgap.report.records import FILE_NAME, Record, load_record, write_atomically
+
+# These are part of the hardware's name, so runs that change only them are stored like any other.
+_HARDWARE_PARAMETERS = {"device", "threads"}
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    tell: Callable[[str], None] = print
+
+    @property
+    def figures(self) -> Path:
+        return self.root / "figures"
+
+    @property
+    def reports(self) -> Path:
+        return self.root / "reports"
+
+    def notebooks(self, prefix: str = "") -> list[Path]:
+        everything = sorted((self.root / "notebooks").glob("[!.]*.ipynb"))
+        if not everything:
+            raise ValueError(f"there is no notebook in {self.root / 'notebooks'}")
+        wanted = Path(prefix).name.removesuffix(".ipynb")
+        if chosen := [path for path in everything if path.stem.startswith((wanted, f"0{wanted}_"))]:
+            return chosen
+        raise ValueError(
+            f"no notebook starts with {prefix!r}; there are {[path.stem for path in everything]}"
+        )
+
+    def reproduce(self, prefix: str = "", parameters: Mapping[str, Any] | None = None) -> dict[str, str]:
+        """Run the notebooks whose names start with `prefix`, and return what failed, with the reasons."""
+        parameters = parameters or {}
+        notebooks = self.notebooks(prefix)
+        for notebook in notebooks if parameters else ():
+            if unknown := sorted(parameters.keys() - (known := parameter_names(notebook))):
+                raise ValueError(f"{notebook.stem} has no parameter {unknown[0]!r}; it has {sorted(known)}")
+        failures = {}
+        for notebook in notebooks:
+            started = time.monotonic()
+            try:
+                page = self._run(notebook, parameters)
+                self.tell(
+                    f"{notebook.stem}: {time.monotonic() - started:.0f} s, {page.relative_to(self.root)}"
+                )
+            except NotebookFailed as failure:
+                failures[notebook.stem] = str(failure)
+                self.tell(f"{notebook.stem} failed: {failure}")
+        return failures | self.redraw(failures)
+
+    def _run(self, notebook: Path, parameters: Mapping[str, Any]) -> Path:
+        """Nothing outside a scratch folder changes until the notebook has finished."""
+        published = parameters.keys() <= _HARDWARE_PARAMETERS
+        settings = re.sub(r"[^\w.]+", "-", " ".join(f"{k} {v}" for k, v in parameters.items()))[:120]
+        home = self.reports if published else self.reports / "custom" / settings
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home, prefix=".") as scratch:
+            folder = Path(scratch, notebook.stem).absolute()
+            folder.mkdir()
+            try:
+                executed = execute(notebook, parameters, folder, self.root)
+            except NotebookFailed:
+                if (folder / notebook.name).exists():
+                    (folder / notebook.name).replace(home / f"{notebook.stem}.failed.ipynb")
+                raise
+            record = load_record(folder / FILE_NAME)
+            if record.name != notebook.stem:
+                raise NotebookFailed(f"its Study is named {record.name!r}: give it the notebook's own name")
+            page = pages.notebook_page(
+                executed, record.title, "index.html" if published else "../../index.html"
+            )
+            if published:
+                stored = self.figures / record.name / record.machine.name / FILE_NAME
+                write_atomically(stored, (folder / FILE_NAME).read_bytes())
+                self._draw(record, stored.parent)
+            shutil.rmtree(home / notebook.stem, ignore_errors=True)
+            folder.rename(home / notebook.stem)
+        (home / f"{notebook.stem}.failed.ipynb").unlink(missing_ok=True)
+        write_atomically(home / f"{notebook.stem}.html", page)
+        return home / f"{notebook.stem}.html"
+
+    @staticmethod
+    def _draw(record: Record, folder: Path) -> None:
+        for key, draw in figures_of(record).items():
+            write_atomically(folder / f"{key}.png", draw())
+
+    def redraw(self, failures: Mapping[str, str] | None = None) -> dict[str, str]:
+        """Rebuild figures, index and README table from the stored records; return the unreadable ones."""
+        records, unreadable = {}, {}
+        for path in sorted(self.figures.glob(f"*/*/{FILE_NAME}")):
+            try:
+                records[path.parent] = load_record(path)
+            except ValueError as error:
+                unreadable[str(path.relative_to(self.root))] = str(error).replace(str(path), "it")
+            else:
+                self._draw(records[path.parent], path.parent)
+        pages.write_index(self.reports, records, {**(failures or {}), **unreadable})
+        pages.update_readme(self.root / "README.md", list(records.values()))
+        return unreadable

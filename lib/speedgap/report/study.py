@@ -1,0 +1,220 @@
+"""A notebook's one run: it measures, shows each result, and keeps it for the record."""
+
+import datetime
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from IPython.display import Image, Markdown, display
+
+from speedgap import frameworks
+from speedgap.checks.work import Work, compare_work, count_work
+from speedgap.display import Table, duration
+from speedgap.profilers.results import Profile
+from speedgap.profilers.run import profile
+from speedgap.report import prose
+from speedgap.report.figures import figures_of
+from speedgap.report.records import (
+    FILE_NAME,
+    OUTPUT_VARIABLE,
+    Answer,
+    Record,
+    Sweep,
+    save_record,
+    write_atomically,
+)
+from speedgap.timing.ceilings import measure_ceilings
+from speedgap.timing.compare import compare
+from speedgap.timing.machine import describe_machine
+from speedgap.timing.results import Comparison
+from speedgap.timing.variant import Entry
+
+_PEER_MODULES = {
+    "TensorFlow": ("tensorflow",),
+    "TensorFlow Probability": ("tensorflow", "tensorflow_probability"),
+    "JAX": ("jax", "optax"),
+    "ONNX Runtime": ("onnx", "onnxruntime"),
+}
+
+
+def say(text: str) -> None:
+    display(Markdown(text))
+
+
+def show_source(*objects: Any) -> None:
+    say(prose.source_of(*objects))
+
+
+@contextmanager
+def _native_banners_hidden() -> Iterator[None]:
+    """TensorFlow greets on the process's standard error before it reads any logging setting."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+class Study:
+    def __init__(
+        self,
+        name: str,
+        title: str,
+        *,
+        device: str,
+        threads: int | None,
+        seed: int,
+        seconds: float,
+        **sizes: Any,
+    ) -> None:
+        if device != "cpu" and not str(device).startswith("cuda"):
+            raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise ValueError(f"threads must be None or a whole number, at least 1; got {threads!r}")
+        self.device = device if torch.cuda.is_available() else "cpu"
+        self.threads, self.seed, self.seconds = threads or frameworks.default_threads(), seed, seconds
+        self.interactive = OUTPUT_VARIABLE not in os.environ
+        self.folder = Path(os.environ.get(OUTPUT_VARIABLE) or Path("..", "reports", "lab", name))
+        frameworks.size_thread_pools(self.threads)
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        self.record = Record(
+            name,
+            title,
+            datetime.date.today().isoformat(),
+            describe_machine(self.threads, self.device),
+            {"device": self.device, "threads": self.threads, "seed": seed, "seconds": seconds, **sizes},
+            measure_ceilings(threads=self.threads, device=self.device, seconds=seconds / 4),
+        )
+        if self.device != device:
+            self.leave_out(f"The run on {device}: there is no GPU, so everything ran on the CPU.")
+        self._short_answer = display(
+            Markdown("*Run all cells to see the short answer here.*"), display_id=True
+        )
+
+    def leave_out(self, what: str) -> None:
+        if what not in self.record.left_out:
+            self.record.left_out.append(what)
+        say(f"*Left out.* {what}")
+
+    def has(self, peer: str) -> bool:
+        """Import a peer onto this study's device, or say that it is left out."""
+        try:
+            with _native_banners_hidden():
+                for module in _PEER_MODULES[peer]:
+                    importlib.import_module(module)
+                if self.device == "cpu" and (tf := frameworks.loaded("tensorflow")):
+                    tf.config.set_visible_devices([], "GPU")
+                if self.device == "cpu" and (jax := frameworks.loaded("jax")):
+                    jax.config.update("jax_platforms", "cpu")
+        except ImportError:
+            self.leave_out(f"Everything that needs {peer}, which is not installed.")
+            return False
+        return True
+
+    def floor(self, work: Work, bytes_moved: float = 0) -> float:
+        dtype = "float64" if "float64" in work.dtypes else "float32"
+        return self.record.ceilings.floor(work.matrix_flops, bytes_moved=bytes_moved, dtype=dtype)
+
+    def fact(self, key: str, value: float) -> float:
+        self.record.facts[key] = float(value)
+        return value
+
+    def _measure(self, variants: Mapping[str, Entry], **options: Any) -> Comparison:
+        options = {"check": True, "seed": self.seed, "seconds": self.seconds} | options
+        result = compare(variants, threads=self.threads, **options)
+        timings = tuple(replace(t, framework=t.framework or prose.HOME) for t in result.timings)
+        return replace(result, timings=timings)
+
+    def _draw(self, key: str) -> None:
+        png = figures_of(self.record)[key]()
+        write_atomically(self.folder / f"{key}.png", png)
+        display(Image(png, alt=f"Figure: {key}"))
+
+    def compare(self, key: str, variants: Mapping[str, Entry], **options: Any) -> Comparison:
+        """`speedgap.compare`, checked and seeded, shown as a table."""
+        result = self.record.comparisons[key] = self._measure(variants, **options)
+        display(result)
+        return result
+
+    def ladder(self, key: str, variants: Mapping[str, Entry], **options: Any) -> Comparison:
+        """`compare`, with a figure."""
+        result = self.record.ladders[key] = self._measure(variants, **options)
+        self._draw(key)
+        display(result)
+        return result
+
+    def sweep(
+        self,
+        key: str,
+        parameter: str,
+        sizes: Iterable[int],
+        variants_at: Callable[[int], Mapping[str, Entry]],
+        focus: tuple[str, str],
+        **options: Any,
+    ) -> Sweep:
+        options = {"seconds": self.seconds / 2} | options
+        points = {size: self._measure(variants_at(size), **options) for size in sorted(sizes)}
+        sweep = self.record.sweeps[key] = Sweep(parameter, points, focus)
+        self._draw(key)
+        rows = [(f"{size:,}", str(point.ratio(*focus) or "not measured")) for size, point in points.items()]
+        faults = [
+            f"{t.name} at {parameter} {size}: {t.verdict()}"
+            for size, point in points.items()
+            for t in point.timings
+            if t.status in ("wrong", "failed")
+        ]
+        display(Table((parameter, f"Speed-up of “{focus[0]}” over “{focus[1]}” (95%)"), rows, faults))
+        return sweep
+
+    def profile(self, key: str, call: Callable[[], object], tool: str, **options: Any) -> Profile:
+        file = self.folder / f"{key}.{'prof' if tool == 'cprofile' else 'trace.json'}"
+        result = profile(call, tool, seconds=self.seconds / 2, path=file, **options)
+        self.record.profiles[key] = result
+        self._draw(key)
+        display(result)
+        viewer = "`snakeviz`" if tool == "cprofile" else "Perfetto"
+        say(f"*The raw file, for {viewer}, is `{self.record.name}/{file.name}` in the reports' folder.*")
+        if tool == "cprofile" and self.interactive:
+            display(result.snakeviz())
+        return result
+
+    def count(self, calls: Mapping[str, Callable[[], object]], rows: int = 4) -> dict[str, Work]:
+        works = {name: count_work(call) for name, call in calls.items()}
+        self.record.works.update(works)
+        display(compare_work(works, rows=rows))
+        return works
+
+    def conclude(self, ladder: Comparison, *, cause: str, explanation: str) -> None:
+        """Put the short answer at the top, show what the run ran on, and save the record."""
+        baseline, best = ladder.timings[0], prose.best_fix(ladder)
+        fix = ", ".join(prose.helpful_rungs(ladder)) or "no single change made a measurable difference"
+        answer = Answer(
+            cause,
+            fix,
+            ladder.speedup(best.name),
+            baseline.median,
+            best.median,
+            prose.standing(ladder),
+            ladder.busy,
+        )
+        self.record = replace(self.record, answer=answer)
+        save_record(self.record, self.folder / FILE_NAME)
+        text = (
+            f"{explanation}\n\n- **Cause:** {cause}.\n- **Fix:** {fix}.\n"
+            f"- **Gain:** {answer.gain}, from {duration(answer.before)} to {duration(answer.after)}; "
+            f"{answer.rival}.\n- **Measured on:** {self.record.machine.label}."
+        )
+        if self._short_answer:
+            self._short_answer.update(Markdown(f"{text}\n\n{ladder.busy_note() if ladder.busy else ''}"))
+        display(self.record.environment(), self.record.ceilings)

@@ -1,0 +1,1 @@
+"""Sampling, statistics, the machine and its ceilings."""

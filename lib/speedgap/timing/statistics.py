@@ -1,0 +1,69 @@
+"""Speed ratios with their uncertainty."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from speedgap.display import significant
+
+# Identical code can differ this much for a whole run, through memory alignment alone.
+TIE_MARGIN = 1.02
+# Noise comes in bursts, so this share of the rounds is set aside at each end.
+_TRIM = 0.2
+# Below this, trimming leaves too few degrees of freedom to keep the interval's coverage.
+_FEWEST_ROUNDS_TO_TRIM = 10
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """How many times faster one variant is than another, with a 95% interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+    @property
+    def faster(self) -> bool:
+        return self.low > 1 and self.estimate > TIE_MARGIN
+
+    @property
+    def slower(self) -> bool:
+        return self.high < 1 and self.estimate < 1 / TIE_MARGIN
+
+    @property
+    def tie(self) -> bool:
+        return not (self.faster or self.slower)
+
+    def inverse(self) -> "Ratio":
+        return Ratio(1 / self.estimate, 1 / self.high, 1 / self.low)
+
+    def words(self) -> str:
+        """A phrase to put between two names: "2.10× faster than", "tied with" or "1.30× slower than"."""
+        if self.tie:
+            return "tied with"
+        if self.faster:
+            return f"{significant(self.estimate)}× faster than"
+        return f"{significant(1 / self.estimate)}× slower than"
+
+    def __str__(self) -> str:
+        interval = f"{significant(self.low)}–{significant(self.high)}"
+        return f"{significant(self.estimate)}× ({interval}){' tie' if self.tie else ''}"
+
+
+def paired_ratio(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> Ratio:
+    """The trimmed mean of each round's log ratio, with Tukey and McLaughlin's t interval.
+
+    Pairing by round cancels the drift that both variants met.
+    """
+    from scipy.special import stdtrit
+
+    logs = np.sort(np.log(baseline_seconds) - np.log(seconds))
+    rounds = len(logs)
+    cut = int(_TRIM * rounds) if rounds >= _FEWEST_ROUNDS_TO_TRIM else 0
+    kept = logs[cut : rounds - cut]
+    winsorised = np.clip(logs, kept[0], kept[-1])
+    standard_error = math.sqrt(rounds * winsorised.var() / (len(kept) * (len(kept) - 1)))
+    centre, reach = kept.mean(), stdtrit(len(kept) - 1, 0.975) * standard_error
+    return Ratio(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
