@@ -7,15 +7,14 @@ from pathlib import Path
 import torch
 
 from speedgap.profilers.results import Box, Row
-from speedgap.profilers.spans import OUTSIDE, Span, summarise
-from speedgap.timing.sampling import time_calls
+from speedgap.profilers.spans import Span, summarise, time_in_span
 
 _CATEGORIES = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset", "cuda_runtime")
 
 
 def record(call: Callable[[], object], calls: int, path: Path) -> tuple[float, list[Row], list[Box]]:
-    with torch.profiler.profile(acc_events=True) as profiler, torch.profiler.record_function(OUTSIDE):
-        elapsed = time_calls(call, calls)
+    with torch.profiler.profile(acc_events=True) as profiler:
+        elapsed = time_in_span(torch.profiler.record_function, call, calls)
     profiler.export_chrome_trace(str(path))
     spans = [
         Span(

@@ -39,9 +39,9 @@ def profile(
     path = Path(path or Path(tempfile.mkdtemp(prefix="speedgap-"), file_name)).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     settle()
-    time_calls(call, 1)
+    first_call = time_calls(call, 1)
     if calls is None:
-        fitting, plain_seconds = calibrate(call, seconds)
+        fitting, plain_seconds = calibrate(call, seconds, first_call)
         calls = min(fitting, most_calls)
     else:
         plain_seconds = time_calls(call, calls) / calls

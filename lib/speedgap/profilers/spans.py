@@ -1,10 +1,11 @@
 """Self times and an icicle from a timeline of nested spans."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from speedgap.profilers.results import SMALLEST_BOX, Box, Row
+from speedgap.timing.sampling import time_calls
 
 # The span around all profiled calls. Its self time is what no operation accounts for.
 OUTSIDE = "Python, between operations"
@@ -15,6 +16,18 @@ class Span(NamedTuple):
     thread: object
     start_ns: int
     end_ns: int
+
+
+def time_in_span(span: Callable[[str], Any], call: Callable[[], object], calls: int) -> float:
+    """Seconds for `calls` calls, inside the profiler's own kind of span."""
+
+    def spanned() -> object:
+        with span(OUTSIDE):
+            for _ in range(calls):
+                result = call()
+        return result
+
+    return time_calls(spanned, 1)
 
 
 def summarise(spans: Iterable[Span], calls: int) -> tuple[list[Row], list[Box]]:

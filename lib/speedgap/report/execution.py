@@ -76,15 +76,13 @@ def execute(notebook: Path, parameters: Mapping[str, Any], folder: Path, cwd: Pa
 def _failure(executed: Path, status: int) -> str:
     added_by_papermill = {"injected-parameters", "papermill-error-cell-tag"}
     cells = [c for c in _cells(executed) if not added_by_papermill & set(c["metadata"].get("tags", ()))]
-    for number, cell in enumerate(cells, 1):
-        errors = [
-            f"{o['ename']}: {o['evalue']}" for o in cell.get("outputs", ()) if o["output_type"] == "error"
-        ]
-        if errors or cell["metadata"].get("papermill", {}).get("status") in ("running", "failed"):
-            first_line = "".join(cell["source"]).strip().partition("\n")[0]
-            error = errors[0] if errors else "the kernel died, perhaps for lack of memory"
-            return f"cell {number} ({first_line[:80]}): {error}"
-    return f"papermill stopped with status {status} before the first cell"
+    started = [cell for cell in cells if cell["metadata"].get("papermill", {}).get("start_time")]
+    if not started:
+        return f"papermill stopped with status {status} before the first cell"
+    errors = [f"{o['ename']}: {o['evalue']}" for o in started[-1].get("outputs", ()) if "ename" in o]
+    first_line = "".join(started[-1]["source"]).strip().partition("\n")[0]
+    cause = errors[0] if errors else "the kernel died, perhaps for lack of memory"
+    return f"cell {len(started)} ({first_line[:80]}): {cause}"
 
 
 def _run_papermill(path: str, parameters: dict[str, Any]) -> None:

@@ -10,6 +10,8 @@ from speedgap.report.records import Sweep
 from speedgap.timing.results import Comparison, Timing
 
 HOME = "PyTorch"
+# A smaller gain is not worth a reader's edit, even when it is real.
+_WORTHWHILE = 1.05
 
 
 def versus(comparison: Comparison, name: str, over: str | None = None, *, mark: str = "*") -> str:
@@ -53,10 +55,14 @@ def lineage(ladder: Comparison, timing: Timing) -> list[Timing]:
     return [*lineage(ladder, ladder[timing.builds_on]), timing] if timing.builds_on else [timing]
 
 
+def _worthwhile(ladder: Comparison, timing: Timing) -> bool:
+    gain = ladder.ratio(timing.name, timing.builds_on)
+    return bool(gain and gain.faster and gain.estimate >= _WORTHWHILE)
+
+
 def helpful_rungs(ladder: Comparison) -> list[str]:
-    """The changes on the way to the best fix that made a measurable difference."""
-    rungs = lineage(ladder, best_fix(ladder))[1:]
-    return [t.name for t in rungs if (gain := ladder.ratio(t.name, t.builds_on)) and gain.faster]
+    """The changes on the way to the best fix that were worth making."""
+    return [t.name for t in lineage(ladder, best_fix(ladder))[1:] if _worthwhile(ladder, t)]
 
 
 def standing(ladder: Comparison) -> str:
@@ -68,13 +74,15 @@ def standing(ladder: Comparison) -> str:
 
 def advice(ladder: Comparison, snippets: Mapping[str, str]) -> str:
     """The code of each change that helped here, and the names of those that did not."""
-    parts = []
-    for name, snippet in snippets.items():
-        if name in ladder and (gain := ladder.ratio(name, ladder[name].builds_on)) and gain.faster:
-            parts.append(f"**{name}**: {gain} over *{ladder[name].builds_on}*.\n\n{fenced(snippet)}")
-    gains = {t.name: ladder.ratio(t.name, t.builds_on) for t in ladder.timings if t.builds_on}
-    if useless := [f"*{name}*" for name, gain in gains.items() if not (gain and gain.faster)]:
-        parts.append(f"No measurable gain on this machine: {', '.join(useless)}.")
+    rungs = [timing for timing in ladder.timings if timing.builds_on]
+    parts = [
+        f"**{t.name}**: {ladder.ratio(t.name, t.builds_on)} over *{t.builds_on}*.\n\n"
+        + fenced(snippets[t.name])
+        for t in rungs
+        if t.name in snippets and _worthwhile(ladder, t)
+    ]
+    if others := [f"*{t.name}*" for t in rungs if not _worthwhile(ladder, t)]:
+        parts.append(f"No clear gain of {_WORTHWHILE - 1:.0%} or more on this machine: {', '.join(others)}.")
     return "\n\n".join(parts)
 
 

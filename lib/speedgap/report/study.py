@@ -113,8 +113,11 @@ class Study:
             with _native_banners_hidden():
                 for module in _PEER_MODULES[peer]:
                     importlib.import_module(module)
-                if self.device == "cpu" and (tf := frameworks.loaded("tensorflow")):
-                    tf.config.set_visible_devices([], "GPU")
+                if tf := frameworks.loaded("tensorflow"):
+                    # Building each variant anew looks like accidental retracing to TensorFlow.
+                    tf.get_logger().addFilter(lambda record: "retracing" not in record.getMessage())
+                    if self.device == "cpu":
+                        tf.config.set_visible_devices([], "GPU")
                 if self.device == "cpu" and (jax := frameworks.loaded("jax")):
                     jax.config.update("jax_platforms", "cpu")
         except ImportError:
@@ -190,6 +193,8 @@ class Study:
         return result
 
     def count(self, calls: Mapping[str, Callable[[], object]], rows: int = 4) -> dict[str, Work]:
+        for call in calls.values():
+            call()  # a first call also creates the optimizer's state
         works = {name: count_work(call) for name, call in calls.items()}
         self.record.works.update(works)
         display(compare_work(works, rows=rows))

@@ -50,7 +50,7 @@ def measure_ceilings(*, threads: int | None = None, device: str = "cpu", seconds
 
     def best_rate(amount: float, call: Callable[[], object]) -> float:
         settle()
-        calls, _ = calibrate(call, seconds / 10)
+        calls, _ = calibrate(call, seconds / 10, time_calls(call, 1))
         return amount * calls / min(time_calls(call, calls) for _ in range(8))
 
     size = 1024 if device == "cpu" else 8192

@@ -163,7 +163,7 @@ class _Race:
             with self.surviving(name):
                 facts = _judge(opening, self.openings[reference], check)
                 if self.timings[name].status == "changes_results":
-                    facts["status"] = "changes_results"
+                    facts |= {"status": "changes_results", "detail": "on purpose"}
                 elif name == reference and facts["status"] == "verified":
                     facts["detail"] = "the reference"
                 self.note(name, **facts)

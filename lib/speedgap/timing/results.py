@@ -127,7 +127,8 @@ class Comparison(ShownAsTable):
         if self.floor:
             method += f"; this machine's floor for the work is {duration(self.floor)}"
         notes = [f"{method}."]
-        notes += [f"{t.name}: times are for one of {t.items:,} items." for t in self.timings if t.items > 1]
+        if several := [f"{t.name} ({t.items:,})" for t in self.timings if t.items > 1]:
+            notes.append(f"Times are for one item. These handle many in a call: {', '.join(several)}.")
         return [*notes, self.busy_note()] if self.busy else notes
 
     def busy_note(self) -> str:

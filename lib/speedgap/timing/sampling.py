@@ -36,18 +36,18 @@ def time_calls(call: Callable[[], object], calls: int) -> float:
     return max(returned - start, done - start - idle_wait, 1e-9)
 
 
-def calibrate(call: Callable[[], object], seconds: float) -> tuple[int, float]:
+def calibrate(call: Callable[[], object], seconds: float, quickest_so_far: float) -> tuple[int, float]:
     """How many calls fill `seconds`, and what one takes."""
     calls = 1
-    while (elapsed := time_calls(call, calls)) < seconds / 2:
+    while True:
+        elapsed = time_calls(call, calls)
+        # A call far slower than earlier ones, such as a late compilation, must not size the block.
+        if elapsed / calls > 4 * quickest_so_far:
+            elapsed = time_calls(call, calls)
+        if elapsed >= seconds / 2:
+            return max(1, round(calls * seconds / elapsed)), elapsed / calls
+        quickest_so_far = min(quickest_so_far, elapsed / calls)
         calls = math.ceil(calls * min(10, seconds / elapsed))
-    if elapsed < 25 * seconds:
-        # One slow call, such as a late compilation, must not fix the block's size.
-        again = time_calls(call, calls)
-        if again < elapsed / 4:
-            return calibrate(call, seconds)
-        elapsed = min(elapsed, again)
-    return max(1, round(calls * seconds / elapsed)), elapsed / calls
 
 
 def settle() -> None:
@@ -73,7 +73,8 @@ class Sampler:
     def __init__(self, entry: Callable[[], object] | Variant) -> None:
         self.variant = entry if isinstance(entry, Variant) else Variant(entry)
         self.calls = 1
-        self.seconds_per_call = 0.0
+        self.seconds_per_call = math.inf
+        self.warm = False
 
     def open(self, checked_steps: int, seed: int | None) -> Opening:
         variant = self.variant
@@ -84,7 +85,8 @@ class Sampler:
             frameworks.seed_generators(seed)
         with frameworks.torch_threads(variant.threads):
             for step in range(1, max(checked_steps, 1) + 1):
-                self.seconds_per_call = time_calls(lambda: returned.append(call()), 1)
+                elapsed = time_calls(lambda: returned.append(call()), 1)
+                self.seconds_per_call = min(self.seconds_per_call, elapsed)
                 if step == 1:
                     first_call = self.seconds_per_call
                 output = returned.pop()
@@ -94,14 +96,18 @@ class Sampler:
                     )
         names = ("items", "changes_results", "builds_on", "framework")
         labels = {name: getattr(variant, name) for name in names}
-        if checked_steps < 2 or call is not variant.call:
-            self.seconds_per_call = 0.0  # no warm call of the timed function yet
+        self.warm = checked_steps > 1 and call is variant.call
         return Opening(labels, first_call, results)
 
     def calibrate(self) -> tuple[int, float]:
-        if self.seconds_per_call < 50 * BLOCK_SECONDS:
+        # A slow call that has been seen warm needs no more trials.
+        if not self.warm or self.seconds_per_call < 50 * BLOCK_SECONDS:
             with frameworks.torch_threads(self.variant.threads):
-                self.calls, self.seconds_per_call = calibrate(self.variant.call, BLOCK_SECONDS)
+                if self.variant.checked_call:
+                    time_calls(self.variant.call, 1)  # its own first call, which may compile
+                self.calls, self.seconds_per_call = calibrate(
+                    self.variant.call, BLOCK_SECONDS, self.seconds_per_call
+                )
         return self.calls, self.seconds_per_call
 
     def sample(self) -> float:
@@ -110,7 +116,10 @@ class Sampler:
             if self.seconds_per_call < 2 * BLOCK_SECONDS:
                 # Wake the thread pool and refill the caches that the previous variant took.
                 time_calls(self.variant.call, math.ceil(self.calls / 4))
-            return time_calls(self.variant.call, self.calls) / self.calls / self.variant.items
+            seconds = time_calls(self.variant.call, self.calls) / self.calls
+        if seconds < self.seconds_per_call / 2:  # it has sped up since calibration
+            self.calls, self.seconds_per_call = max(1, round(BLOCK_SECONDS / seconds)), seconds
+        return seconds / self.variant.items
 
     def run(self, method: str, *args: Any) -> Any:
         try:
@@ -140,7 +149,8 @@ class RemoteSampler:
     def __init__(self, entry: FreshProcess, threads: int, cleanup: ExitStack) -> None:
         from loky import ProcessPoolExecutor
 
-        self.pool = ProcessPoolExecutor(max_workers=1, env=dict(entry.env))
+        # By default loky replaces a worker whose memory grows, which would lose the variant in it.
+        self.pool = ProcessPoolExecutor(max_workers=1, env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18", **entry.env})
         cleanup.callback(self.pool.shutdown, kill_workers=True)
         self.pool.submit(_move_in, entry, threads).result()
 

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from speedgap import compare_work, count_work
+
+sizes = st.integers(1, 6)
+
+
+@pytest.fixture(scope="module")
+def tf():
+    return pytest.importorskip("tensorflow")
+
+
+@given(sizes, sizes, sizes, sizes)
+def test_products_agree_across_frameworks(tf, b, m, k, n):
+    x, y = torch.ones(b, m, k), torch.ones(k, n)
+    u, v = tf.ones((b, m, k)), tf.ones((k, n))
+    calls = [
+        lambda: x @ y,
+        lambda: torch.einsum("bmk,kn->bmn", x, y.clone()) if k > 1 else x @ y,
+        lambda: u @ v,
+        lambda: tf.einsum("...k,kn->...n", u, v),
+        lambda: tf.matmul(v, u, transpose_a=True, transpose_b=True),
+    ]
+    assert {count_work(call).matrix_flops for call in calls} == {2 * b * m * k * n}
+
+
+@given(sizes, sizes, st.integers(1, 3), st.integers(1, 2))
+def test_convolutions_and_their_gradients_agree(tf, inputs, outputs, kernel, stride):
+    x, w = (
+        torch.ones(2, inputs, 7, 7, requires_grad=True),
+        torch.ones(outputs, inputs, kernel, kernel, requires_grad=True),
+    )
+    u, v = tf.Variable(tf.ones((2, 7, 7, inputs))), tf.Variable(tf.ones((kernel, kernel, inputs, outputs)))
+
+    def in_tensorflow():
+        with tf.GradientTape() as tape:
+            y = tf.nn.conv2d(u, v, stride, "VALID")
+        tape.gradient(y, [u, v])
+
+    expected = 3 * 2 * 2 * ((7 - kernel) // stride + 1) ** 2 * inputs * outputs * kernel**2
+    assert count_work(lambda: F.conv2d(x, w, stride=stride).sum().backward()).matrix_flops == expected
+    assert count_work(in_tensorflow).matrix_flops == expected
+
+
+def test_what_pytorchs_own_counter_misses():
+    x, q = torch.ones(5, 2, 8), torch.ones(1, 2, 6, 4)
+    assert count_work(lambda: nn.LSTM(8, 4)(x)).matrix_flops == 2 * 10 * 16 * 12
+    assert count_work(lambda: F.scaled_dot_product_attention(q, q, q)).matrix_flops == 2 * 2 * 2 * 6 * 6 * 4
+    assert count_work(lambda: x[:, 0] @ x[0, 0]).flops == 2 * 5 * 8
+    assert count_work(x.tanh).flops == 80
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_modes_hide_nothing(mode):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.ones(2, 5, 8)
+    work = count_work(mode()(lambda: layer(x)))
+    assert work.matrix_flops == count_work(lambda: layer(x)).matrix_flops > 0 and not work.uncounted
+
+
+def test_compiled_functions_and_loops_are_counted(tf):
+    x, u = torch.ones(4, 4), tf.ones((4, 4))
+    assert count_work(torch.compile(lambda: x @ x, backend="eager")).flops == 128
+    looped = tf.function(lambda: tf.while_loop(lambda i, _: i < 5, lambda i, y: (i + 1, y @ u), (0, u)))
+    looped()
+    assert count_work(looped).matrix_flops == 5 * 128
+    assert not tf.config.functions_run_eagerly()
+
+
+def test_nothing_is_a_silent_zero(tf):
+    x = torch.eye(4)
+    assert count_work(lambda: torch.fft.fft(x)).uncounted == ("_fft_r2c",)
+    assert "mm" in count_work(lambda: x.to_sparse() @ x).uncounted
+    assert count_work(lambda: tf.linalg.inv(tf.eye(3))).uncounted[-1] == "MatrixInverse"
+    unseen = count_work(lambda: np.eye(3) @ np.eye(3))
+    assert "NumPy" in unseen.uncounted[0] and "At least" in repr(unseen)
+    assert "unknown" in repr(compare_work({"torch": count_work(lambda: x @ x), "numpy": unseen}))
+
+
+def test_shapes_dtypes_and_the_side_by_side_view():
+    x = torch.ones(2, 3, dtype=torch.float64)
+    once, twice = count_work(lambda: x @ x.T), count_work(lambda: (x @ x.T, x @ x.T))
+    (product,) = twice.matrix_operations
+    assert (product.shapes, product.dtype, product.calls, product.flops) == (
+        ((2, 3), (3, 2)),
+        "float64",
+        2,
+        48,
+    )
+    assert "2.00×" in repr(compare_work({"once": once, "twice": twice}))
