@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from speedgap.checks.equality import check_equal as check_equal
     from speedgap.checks.work import compare_work as compare_work
     from speedgap.checks.work import count_work as count_work
+    from speedgap.engine.accelerate import accelerate as accelerate
     from speedgap.profilers.run import profile as profile
     from speedgap.timing.ceilings import measure_ceilings as measure_ceilings
     from speedgap.timing.compare import compare as compare
@@ -20,6 +21,7 @@ _HOMES = {
     "FreshProcess": "timing.variant",
     "Mismatch": "checks.equality",
     "Variant": "timing.variant",
+    "accelerate": "engine.accelerate",
     "check_equal": "checks.equality",
     "compare": "timing.compare",
     "compare_work": "checks.work",

@@ -7,7 +7,8 @@ from importlib import resources
 from pathlib import Path
 
 from speedgap.display import duration, significant, templates
-from speedgap.report.records import FILE_NAME, Record, write_atomically
+from speedgap.files import write_atomically
+from speedgap.report.records import FILE_NAME, Record
 
 _README_TABLE = re.compile(r"(?<=<!-- results -->).*?(?=<!-- /results -->)", re.DOTALL)
 

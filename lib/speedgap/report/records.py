@@ -1,8 +1,6 @@
 """Everything that one run of a notebook measured, and its JSON file."""
 
 import json
-import os
-import tempfile
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +10,7 @@ from pydantic import StringConstraints, TypeAdapter, ValidationError
 
 from speedgap.checks.work import Work
 from speedgap.display import Table
+from speedgap.files import write_atomically
 from speedgap.profilers.results import Profile
 from speedgap.timing.ceilings import Ceilings
 from speedgap.timing.machine import Machine
@@ -104,15 +103,6 @@ class Record:
 
 
 _RECORD = TypeAdapter(Record)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers, and a run that is killed, leave either the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        os.replace(draft, path)
 
 
 def save_record(record: Record, path: Path) -> None:

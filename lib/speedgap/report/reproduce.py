@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from speedgap.files import write_atomically
 from speedgap.report import pages
 from speedgap.report.execution import NotebookFailed, execute, parameter_names
 from speedgap.report.figures import figures_of
-from speedgap.report.records import FILE_NAME, Record, load_record, write_atomically
+from speedgap.report.records import FILE_NAME, Record, load_record
 
 # These are part of the hardware's name, so runs that change only them are stored like any other.
 _HARDWARE_PARAMETERS = {"device", "threads"}

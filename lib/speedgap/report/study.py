@@ -16,6 +16,7 @@ from IPython.display import Image, Markdown, display
 from speedgap import frameworks
 from speedgap.checks.work import Work, compare_work, count_work
 from speedgap.display import Table, duration
+from speedgap.files import write_atomically
 from speedgap.profilers.results import Profile
 from speedgap.profilers.run import profile
 from speedgap.report import prose
@@ -27,7 +28,6 @@ from speedgap.report.records import (
     Record,
     Sweep,
     save_record,
-    write_atomically,
 )
 from speedgap.timing.ceilings import measure_ceilings
 from speedgap.timing.compare import compare

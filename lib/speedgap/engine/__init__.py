@@ -1,0 +1,1 @@
+"""`accelerate`: capture a step, compile it, check it against eager, and keep whichever is faster."""

@@ -1,0 +1,215 @@
+"""What a step does with tensors besides ATen operations: gradients, indexing, and numbers in and out."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedgap.engine import internals, places
+from speedgap.engine.capture.heap import Heap
+from speedgap.engine.capture.host import NUMBERS, Varying, concrete, holds
+from speedgap.engine.places import ABSENT
+from speedgap.engine.trace import Unsupported
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "T", "mT", "itemsize", "nbytes")
+_PROPERTIES_TOO = ("is_cuda", "is_cpu", "is_sparse", "is_nested", "is_meta", "is_quantized")
+# For these, a number and a tensor without dimensions give the same result.
+_TAKE_TENSORS = ("add", "sub", "mul", "div", "truediv", "eq", "ne", "lt", "le", "gt", "ge", "lerp", "fill")
+# These reach a tensor's memory or its autograd node without passing through the dispatcher.
+_UNSEEN = frozenset(
+    """apply_ map_ map2_ numpy __array__ __dlpack__ data_ptr storage untyped_storage storage_offset set_
+    share_memory_ is_shared is_set_to register_hook register_post_accumulate_grad_hook retain_grad
+    tensor_split frombuffer from_file from_dlpack __repr__ __deepcopy__ __reduce_ex__ as_subclass new
+    equal allclose rename_ module_load""".split()  # noqa: SIM905
+)
+
+
+class Tensors:
+    def __init__(self, heap: Heap) -> None:
+        self.heap, self.host, self.recorder = heap, heap.host, heap.host.tensors
+        self.gradients: dict[int, tuple[torch.Tensor, Any]] = {}  # an input, and its gradient when first read
+        self.spent: set[Any] = set()  # autograd nodes that cannot run again
+        self.lifted: dict[tuple[str, torch.dtype | None], torch.Tensor] = {}
+
+    def lift(self, number: Any, dtype: torch.dtype | None = None) -> Any:
+        """A number that varies, as a tensor that the kernels are given on each call."""
+        if not isinstance(number, Varying):
+            return number
+        if isinstance(number.value, np.number):
+            number = self.host.compute(float if isinstance(number.value, np.floating) else int, number)
+        if (key := (number.name, dtype)) not in self.lifted:
+            tensor = (
+                self.recorder.scalar(number.value, number.name)
+                if dtype is None
+                else self.lift(number).to(dtype)
+            )
+            self.lifted[key] = tensor
+        return self.lifted[key]
+
+    def number(self, tensor: torch.Tensor) -> Varying:
+        name = self.host.assign("None")
+        return Varying(self.recorder.export(tensor, name), name)
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
+        """Run a PyTorch function for real. Its operations are recorded on their way to the kernels."""
+        if name in _UNSEEN:
+            raise Unsupported(
+                f"{name} works outside PyTorch's operations; call it on the step's result instead"
+            )
+        tensor = next((x for x in args if isinstance(x, torch.Tensor)), None)
+        if name.removesuffix("_") in _TAKE_TENSORS and tensor is not None:
+            if (
+                isinstance(kwargs.get("alpha"), Varying)
+                and len(args) == 2
+                and isinstance(args[1], torch.Tensor)
+            ):
+                kwargs = dict(kwargs)
+                args = [args[0], self.call(torch.mul, [args[1], kwargs.pop("alpha")], {}, "mul")]
+            args = [self.lift(x, torch.result_type(tensor, x.value)) if _is_number(x) else x for x in args]
+        if args and isinstance(concrete(args[0]), np.ndarray):
+            raise TypeError(f"{name} is given an array where PyTorch needs a tensor")
+        return function(*self.host.fix(list(args)), **self.host.fix(kwargs))
+
+    def from_host(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+        """A tensor made by host code out of arrays and numbers."""
+        with self.recorder.paused():
+            return self.host.compute(function, *args, **kwargs)
+
+    def _keys(self, tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+        """Leave a varying slice of an input to host code, and make other varying indices into tensors."""
+        parts = key if isinstance(key, tuple) else (key,)
+        block = self.recorder.inputs.get(id(tensor))
+        basic = not holds(tuple(map(concrete, parts)), torch.Tensor | np.ndarray) and not any(
+            isinstance(concrete(part), list | tuple | bool) for part in parts
+        )
+        if holds(key, Varying) and basic and block and not tensor.requires_grad and not block.exclusive:
+            real, name = self.host.operand(key)
+            with self.recorder.paused():
+                return self.host.adopt(f"{block.name}[{name}]", tensor[real]), ...
+        arrays = (np.ndarray, list)
+        parts = tuple(
+            self.from_host(torch.as_tensor, [x], {})
+            if isinstance(x, Varying) and isinstance(x.value, arrays)
+            else x
+            for x in parts
+        )
+        return tensor, self.host.fix(parts if isinstance(key, tuple) else parts[0])
+
+    def index(self, tensor: torch.Tensor, key: Any) -> torch.Tensor:
+        return operator.getitem(*self._keys(tensor, key))
+
+    def set_index(self, tensor: torch.Tensor, key: Any, value: Any) -> None:
+        tensor, key = self._keys(tensor, key)
+        tensor[key] = self.lift(value, tensor.dtype) if _is_number(value) else self.host.fix(value)
+
+    def get(self, tensor: torch.Tensor, name: str) -> Any:
+        if name == "grad":
+            return self.gradient(tensor)
+        if name == "data":
+            with self.recorder.paused():
+                return self.recorder.share(tensor.data, tensor)
+        if name in _PROPERTIES + _PROPERTIES_TOO:
+            return getattr(tensor, name)
+        if not hasattr(torch.Tensor, name) and id(tensor) not in self.recorder.inputs:
+            return getattr(tensor, name, ABSENT)
+        raise Unsupported(f"it reads a tensor's {name}")
+
+    def set(self, tensor: torch.Tensor, name: str, value: Any) -> None:
+        if name == "grad":
+            self.will_set_gradient(tensor)
+        elif name != "requires_grad":
+            raise Unsupported(f"it assigns to a tensor's {name}; use copy_ under no_grad")
+        elif id(tensor) in self.recorder.inputs:
+            self.host.will_change((name, id(tensor)), places.attribute(tensor, name))
+        setattr(tensor, name, self.host.fix(value))
+
+    def will_set_gradient(self, tensor: torch.Tensor) -> None:
+        if block := self.recorder.inputs.get(id(tensor)):
+            block.exclusive = True
+            self.host.will_change(("grad", id(tensor)), places.attribute(tensor, "grad"))
+            self.gradients.setdefault(id(tensor), (tensor, ABSENT))
+
+    def gradient(self, tensor: torch.Tensor) -> Any:
+        block = self.recorder.inputs.get(id(tensor))
+        if block and id(tensor) not in self.gradients:
+            self.gradients[id(tensor)] = tensor, self.host.adopt(f"{block.name}.grad", tensor.grad)
+        return tensor.grad
+
+    def differentiate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`backward` or `autograd.grad`, after checking that no Python will run inside it."""
+        roots = [x for x in internals.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        outputs = [
+            x for x in internals.tree_leaves(args[0] if args else kwargs) if isinstance(x, torch.Tensor)
+        ]
+        nodes = _graph_of(outputs)
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        for tensor in (*leaves, *(x for x in roots if x.requires_grad and x.is_leaf)):
+            if block := self.recorder.inputs.get(id(tensor)):
+                if any(getattr(tensor, hooks) for hooks in internals.TENSOR_HOOKS):
+                    raise Unsupported("a hook is registered on a tensor; remove it for the fast path")
+                hooked = [
+                    f"{block.name}.{hooks}"
+                    for hooks in (*internals.TENSOR_HOOKS, *["grad_fn"] * (not block.fixed))
+                ]
+                self.host.require(f"not ({' or '.join(hooked)})")
+                if function is not torch.autograd.grad:
+                    self.gradient(tensor)
+                    self.will_set_gradient(tensor)
+        if any(block.tensor.grad_fn in nodes for block in self.recorder.inputs.values()):
+            raise Unsupported("gradients flow to a graph that was built outside the step; detach the input")
+        if not (kwargs.get("retain_graph") or kwargs.get("create_graph") or any(x is True for x in args)):
+            wanted = kwargs.get(
+                "inputs", args[1] if function is torch.autograd.grad and len(args) > 1 else None
+            )
+            self.spent |= (
+                {node for node in nodes if internals.frees_saved_tensors(node)}
+                if wanted is None
+                else _on_the_way(nodes, wanted)
+            )
+        return self.call(function, args, kwargs)
+
+    def finish(self) -> None:
+        """Hand over the gradients, and confirm that nothing leaves with a graph that could still be used."""
+        recorder, trace = self.recorder, self.host.trace
+        for tensor, before in self.gradients.values():
+            if tensor.grad is not before:
+                value = "None" if tensor.grad is None else recorder.name_of(tensor.grad)
+                trace.finish.append(f"{recorder.inputs[id(tensor)].name}.grad = {value}")
+        for tensor, _ in recorder.results.values():
+            if tensor.requires_grad and not _graph_of([tensor]) & self.spent:
+                raise Unsupported(
+                    "a result still needs its gradient; call it under torch.no_grad(), detach the result, "
+                    "or accelerate the whole step, backward included"
+                )
+        for block in recorder.inputs.values():
+            if block.tensor.requires_grad != block.requires_grad:
+                raise Unsupported("it changes a tensor's requires_grad; do that outside the step")
+            block.version_step += internals.version(block.tensor)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Varying) and isinstance(value.value, (*NUMBERS, np.floating, np.integer))
+
+
+def _graph_of(tensors: list[torch.Tensor]) -> set[Any]:
+    nodes: set[Any] = set()
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return nodes
+
+
+def _on_the_way(nodes: set[Any], wanted: Any) -> set[Any]:
+    """The nodes that feed `wanted` directly, which are sure to have run."""
+    tensors = internals.tree_leaves(wanted)
+
+    def is_wanted(node: Any) -> bool:
+        return any(getattr(node, "variable", None) is x or (node and node is x.grad_fn) for x in tensors)
+
+    feeding = {node for node in nodes if any(is_wanted(earlier) for earlier, _ in node.next_functions)}
+    while more := {n for n in nodes - feeding if any(earlier in feeding for earlier, _ in n.next_functions)}:
+        feeding |= more
+    return {node for node in feeding if internals.frees_saved_tensors(node)}

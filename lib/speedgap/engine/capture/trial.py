@@ -1,0 +1,67 @@
+"""Captures one call, and then undoes it."""
+
+import linecache
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from speedgap.engine import internals
+from speedgap.engine.capture.calls import Calls
+from speedgap.engine.trace import Trace, Unsupported
+
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+
+
+class Raised(Unsupported):
+    """The step itself raised during the trial."""
+
+
+def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    internals.layout()
+    calls = Calls()
+    try:
+        with warnings.catch_warnings():
+            # A warning is a side effect that a replay would drop.
+            warnings.simplefilter("error", UserWarning)
+            return _follow(calls, function, args, kwargs)
+    except Exception as error:
+        problem = error if isinstance(error, Unsupported) else Raised(f"{type(error).__name__}: {error}")
+        problem.where = _location(calls.interpreter.stack)
+        raise problem from (None if problem is error else error)
+    finally:
+        calls.host.saved.restore()
+
+
+def _follow(calls: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    host, trace = calls.host, calls.host.trace
+    readers = internals.ambient_readers()
+    trace.assumptions.ambient = [(reader, reader()) for reader in readers]
+    if active := [name for reader, name in readers.items() if name and reader()]:
+        raise Unsupported(f"{active[0]} is on; switch it off for the fast path")
+    for slot in internals.switch_slots():
+        calls.heap.read(*slot, fixed=True)
+    host.require(
+        f"len(args) == {len(args)} and " + (f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs")
+    )
+    args = tuple(host.adopt(f"args[{index}]", value) for index, value in enumerate(args))
+    kwargs = {key: host.adopt(f"kwargs[{key!r}]", value) for key, value in kwargs.items()}
+    # Attention as plain products can be fused with its neighbours. Leaving restores the grad mode too.
+    with sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(grad_mode := torch.is_grad_enabled()):
+        with host.tensors:
+            trace.returns = host.publish(calls.call(host.pin(function), args, kwargs))[1]
+        if torch.is_grad_enabled() != grad_mode:
+            raise Unsupported("it leaves the grad mode changed; use a with block")
+    calls.tensors.finish()
+    return trace
+
+
+def _location(stack: list[list[Any]]) -> str:
+    """The innermost line that is the user's."""
+    for file, line in reversed(stack):
+        if not file.startswith(_TORCH_FOLDER):
+            name = "cell" if "ipykernel_" in file else Path(file).name
+            return f"{name}:{line}: {linecache.getline(file, line).strip()}"
+    return ""

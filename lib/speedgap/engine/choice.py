@@ -1,0 +1,145 @@
+"""Builds the compiled candidates for one call, checks them against it, and picks the fastest."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from speedgap.checks.equality import Mismatch
+from speedgap.engine import internals
+from speedgap.engine.capture.trial import capture
+from speedgap.engine.compiler import machine_code
+from speedgap.engine.compiler.fusion import fuse
+from speedgap.engine.compiler.lowering import Handover, Lowerer
+from speedgap.engine.compiler.program import Compiler
+from speedgap.engine.explanation import EAGER, Attempt, Candidate
+from speedgap.engine.places import Checkpoint
+from speedgap.engine.replay import MISS, Linker, Replay
+from speedgap.engine.trace import Operation, Trace, Unsupported
+from speedgap.engine.verification import verify
+
+# A compiled path must beat eager by more than the noise in these short timings.
+_WORTH_SWITCHING = 0.92
+_TRIAL_SECONDS, _MOST_TRIALS = 0.1, 40
+MOST_COMPILED = 8
+
+
+@dataclass
+class _Contender:
+    name: str
+    replay: Replay
+    outcome: tuple[Any, Checkpoint] | None = None
+    seconds: float | None = None
+    verdict: str = ""
+
+
+class Contest:
+    """`prepare` leaves no trace. Then the caller makes the real call, and `decide` judges against it."""
+
+    def __init__(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
+        self.contenders: list[_Contender] = []
+        self.facts: dict[str, Any] = {}
+        self.trace = Trace()
+
+    def prepare(self, compiled: set[int]) -> None:
+        """`compiled` identifies the programs that this function already has, to bound their number."""
+        trace = self.trace = capture(self.function, self.args, self.kwargs)
+        lowered = Lowerer(trace, machine_code.target().lanes).run()
+        compiler = Compiler(lowered, fuse(lowered))
+        if len(compiled | {hash(compiler.source)}) > MOST_COMPILED:
+            raise Unsupported(
+                f"{MOST_COMPILED} shapes or paths are compiled already; pad inputs to fewer shapes"
+            )
+        compiled.add(hash(compiler.source))
+        if compiler.source and not machine_code.is_cached(compiler.source):
+            print(f"speedgap: compiling {len(compiler.definitions)} kernels for {self.name}", file=sys.stderr)
+        handed = [step.event for step in lowered.steps if isinstance(step, Handover)]
+        self.facts = {
+            "operations": sum(isinstance(event, Operation) for event in trace.events),
+            "kernels": len(compiler.names),
+            "left_to_pytorch": tuple(
+                {e.target.overloadpacket.__name__: 0 for e in handed if isinstance(e, Operation)}
+            ),
+        }
+        most = torch.get_num_threads() if internals.native_symbol("GOMP_parallel") else 1
+        self.before = Checkpoint(trace.places.values())
+        for threads in sorted({1, min(2, most), min(4, most), min(8, most), most}):
+            if threads == 1 or compiler.can_use_threads:
+                name = f"compiled, {threads} thread{'s' * (threads > 1)}"
+                self.contenders.append(
+                    _Contender(name, Linker(trace, lowered, compiler.program(threads)).link())
+                )
+        for contender in self.contenders:
+            try:
+                result = contender.replay(self.args, self.kwargs)
+                contender.outcome = None if result is MISS else (_frozen(result), _frozen_state(trace))
+            finally:
+                self.before.restore()
+
+    def decide(
+        self, result: Any, eager_seconds: float, call: int, started: float
+    ) -> tuple[Replay | None, Attempt]:
+        after = Checkpoint(self.trace.places.values())
+        for contender in self.contenders:
+            try:
+                if contender.outcome is None:
+                    raise Mismatch(
+                        "it refused the call that it was made from: tensors that it changes may overlap"
+                    )
+                verify(contender.outcome, (result, after))
+            except Mismatch as mismatch:
+                contender.verdict = f"wrong: {mismatch}"
+        right = [contender for contender in self.contenders if not contender.verdict]
+        try:
+            # The check has shown that the checkpoint covers the step, so it too can be repeated and undone.
+            if right and not self.trace.effects:
+                eager_seconds = min(
+                    eager_seconds, self._time(lambda args, kwargs: self.function(*args, **kwargs))
+                )
+            for contender in right:
+                contender.seconds = self._time(contender.replay)
+        finally:
+            if right:
+                self.before.restore()
+                after.restore()
+        best = min(right, key=lambda contender: contender.seconds or 0, default=None)
+        if best and (best.seconds or 0) > _WORTH_SWITCHING * eager_seconds:
+            best = None
+        rows = [Candidate(EAGER, eager_seconds, "slower" if best else "chosen")]
+        rows += [
+            Candidate(c.name, c.seconds, c.verdict or ("chosen" if c is best else "not faster"))
+            for c in self.contenders
+        ]
+        spent = time.perf_counter() - started
+        attempt = Attempt(call, best.name if best else EAGER, tuple(rows), spent, **self.facts)
+        if best:
+            best.replay.__globals__["audible"] = True
+        return best and best.replay, attempt
+
+    def _time(self, run: Callable[..., Any]) -> float:
+        times: list[float] = []
+        while len(times) < 2 or (sum(times) < _TRIAL_SECONDS and len(times) < _MOST_TRIALS):
+            self.before.restore()
+            start = time.perf_counter()
+            run(self.args, self.kwargs)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+
+def _frozen(value: Any) -> Any:
+    """Copies of the tensors in `value`, which may be inputs that are about to be restored."""
+    return internals.tree_map_only(
+        torch.Tensor, lambda x: x if isinstance(x, torch.nn.Parameter) else x.detach().clone(), value
+    )
+
+
+def _frozen_state(trace: Trace) -> Checkpoint:
+    state = Checkpoint(trace.places.values())
+    state.saved = [
+        (place, _frozen(value) if isinstance(value, torch.Tensor) else value) for place, value in state.saved
+    ]
+    return state

@@ -1,0 +1,1 @@
+"""From recorded operations to machine code: lower, fuse, schedule, emit."""

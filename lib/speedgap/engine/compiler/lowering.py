@@ -1,0 +1,299 @@
+"""Turns a trace into a graph without views or in-place operations, cut where host code must run.
+
+Inputs are written only by the last nodes, so a call can be abandoned at any point before them.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from speedgap.engine import internals
+from speedgap.engine.compiler import indexing  # noqa: F401 (it fills STRUCTURED)
+from speedgap.engine.compiler.graph import Buffer, Declined, Graph, Node, Value, order_of
+from speedgap.engine.compiler.operators import ARITHMETIC, FLOATING, LOGICAL, PREDICATES
+from speedgap.engine.compiler.structured import STRUCTURED, Result
+from speedgap.engine.trace import Block, Expectation, Export, Geometry, Operation, Trace, View
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A point where host code needs `needs` computed: to read a number, or to run PyTorch's own kernel."""
+
+    event: Export | Operation
+    needs: dict[View, Value]  # in the arena, laid out as PyTorch had them
+    passes: dict[View, Block] = field(default_factory=dict)  # tensors that host code already has
+    gives: dict[View, Block] = field(default_factory=dict)  # its outputs, bound like inputs
+
+
+@dataclass
+class Lowered:
+    graph: Graph
+    steps: list[str | Block | Handover] = field(default_factory=list)
+    buffers: dict[Block, Buffer] = field(default_factory=dict)  # inputs, scalars, constants
+    results: list[Buffer] = field(default_factory=list)
+    commits: list[Node] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Content:
+    """A block's present value, indexed as the view that last wrote all of it."""
+
+    geometry: Geometry
+    value: Value
+    holder: Block | None = None  # the host tensor that has exactly this value
+    private: bool = False  # nothing else refers to the buffer, and it has PyTorch's layout
+
+
+def views_in(tree: Any) -> list[View]:
+    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, View)]
+
+
+def reindex(value: Value, base: Geometry, wanted: Geometry) -> Value | None:
+    """The elements of `wanted`, where `value` holds those of `base`; None if no strides express them."""
+    axes: list[list[int]] = []  # size, PyTorch's stride, ours
+    for dim in order_of(base.shape, base.strides):
+        size, theirs, ours = base.shape[dim], base.strides[dim], value.strides[dim]
+        if axes and axes[-1][1:] == [size * theirs, size * ours]:
+            axes[-1] = [axes[-1][0] * size, theirs, ours]
+        else:
+            axes.append([size, theirs, ours])
+
+    def digits(distance: int) -> list[int] | None:
+        found = []
+        for _, theirs, _ in axes:
+            found.append(distance // theirs if theirs else 0)
+            distance -= found[-1] * theirs
+        return None if distance else found
+
+    start = digits(wanted.offset - base.offset)
+    steps = [
+        digits(stride if size > 1 else 0) for size, stride in zip(wanted.shape, wanted.strides, strict=True)
+    ]
+    if start is None or any(step is None for step in steps):
+        return None
+    moves = [step for step in steps if step is not None]
+    for axis, (size, _, _) in enumerate(axes):
+        reach = sum((count - 1) * move[axis] for count, move in zip(wanted.shape, moves, strict=True))
+        if start[axis] < 0 or start[axis] + reach >= size:
+            return None
+
+    def distance(move: list[int]) -> int:
+        return sum(count * ours for count, (_, _, ours) in zip(move, axes, strict=True))
+
+    return value.window(wanted.shape, map(distance, moves), distance(start))
+
+
+class Lowerer:
+    def __init__(self, trace: Trace, lanes: int) -> None:
+        self.trace, self.graph = trace, Graph(lanes)
+        self.lowered = Lowered(self.graph)
+        self.contents: dict[Block, _Content] = {}
+        self.wants_native = self._blocks_that_leave()
+
+    def _blocks_that_leave(self) -> set[Block]:
+        """Blocks that flow, element by element, into a tensor whose layout is fixed."""
+        leaving = {result.view.block for result in self.trace.results}
+        for event in reversed(self.trace.events):
+            if isinstance(event, Operation) and event.target.overloadpacket.__name__ not in _PRODUCTS:
+                outputs = views_in((event.outputs, event.written))
+                sizes = {v.geometry.numel for v in outputs if v.block in leaving or v.block.origin == "input"}
+                leaving.update(v.block for v in views_in(event.args) if v.block.geometry.numel in sizes)
+        return leaving
+
+    def run(self) -> Lowered:
+        for event in self.trace.events:
+            if isinstance(event, Operation):
+                self.operation(event)
+            elif isinstance(event, Expectation):
+                self.graph.forbid(self.read(event.view).apply("ne", event.value))
+            elif isinstance(event, Export):
+                self.lowered.steps.append(Handover(event, {event.view: self.for_host(event.view)}))
+            elif isinstance(event, Block):
+                self.introduce(event, event)
+            else:
+                self.lowered.steps.append(event)
+        self.graph.native, self.graph.wants_native = ((), ()), False
+        self.finish()
+        return self.lowered
+
+    def over(self, buffer: Buffer, geometry: Geometry) -> Value:
+        return Value(self.graph, buffer, (), ()).window(geometry.shape, geometry.strides, geometry.offset)
+
+    def introduce(self, block: Block, holder: Block) -> None:
+        geometry = holder.geometry
+        if block.origin == "constant" and geometry.numel == 1:
+            value = self.graph.constant(block.tensor.item(), block.dtype).expand(geometry.shape)
+            self.contents[block] = _Content(geometry, value)
+            return
+        scalar = block.origin == "scalar"
+        buffer = Buffer(geometry.end, block.dtype, "temporary" if scalar else "bound", lasting=scalar)
+        self.lowered.buffers[holder] = buffer
+        self.lowered.steps.append(holder)
+        self.contents[block] = _Content(geometry, self.over(buffer, geometry), None if scalar else holder)
+
+    def in_native_layout(self, block: Block) -> _Content:
+        content = self.contents[block]
+        if not content.private:
+            copy = self.over(
+                Buffer(max(block.geometry.end, content.geometry.end), block.dtype), content.geometry
+            )
+            content = _Content(content.geometry, self.graph.copy(content.value, copy), private=True)
+        return content
+
+    def read(self, view: View) -> Value:
+        content = self.contents[view.block]
+        if content.holder or content.private:
+            return self.over(content.value.buffer, view.geometry)
+        if value := reindex(content.value, content.geometry, view.geometry):
+            return value
+        self.contents[view.block] = self.in_native_layout(view.block)
+        return self.read(view)
+
+    def write(self, view: View, value: Value) -> None:
+        block, geometry = view.block, view.geometry
+        value = value.to(block.dtype).expand(geometry.shape)
+        if geometry.numel == block.geometry.numel:
+            self.contents[block] = _Content(geometry, value)
+            return
+        if value.buffer is self.contents[block].value.buffer:
+            value = value.apply("copy")
+        content = self.contents[block] = self.in_native_layout(block)
+        self.graph.copy(value, self.over(content.value.buffer, geometry))
+
+    def operation(self, operation: Operation) -> None:
+        outputs = list(_flat(operation.outputs)) or list(operation.written)
+        targets = outputs + [view for view in operation.written if view not in outputs]
+        first = next((view for view in targets if view), None)
+        marks = len(self.graph.nodes), len(self.graph.failures)
+        try:
+            if first is None or not all(
+                view.geometry.numel for view in views_in(operation.args) if view is first
+            ):
+                raise Declined
+            self.graph.native = first.geometry.shape, first.geometry.strides
+            self.graph.wants_native = first.block in self.wants_native or first.block.origin == "input"
+            values = list(_flat(self.translate(operation, first))) if first.geometry.numel else []
+        except Declined:
+            del self.graph.failures[marks[1] :]
+            self.hand_over(operation)
+            return
+        private = {
+            content.value.buffer
+            for view in views_in(operation.args)
+            if (content := self.contents.get(view.block)) and content.private
+        }
+        for view, value in zip(targets, values, strict=False):
+            if view and view.geometry.numel:
+                # A private buffer may be written again, which must not show through a copy of it.
+                self.write(view, value.apply("copy") if value.buffer in private else value)
+
+    def translate(self, operation: Operation, first: View) -> Any:
+        target = operation.target
+        name, overload = target.overloadpacket.__name__.removesuffix("_"), target.__name__.partition(".")[2]
+        if target.namespace != "aten":
+            raise Declined
+        args, kwargs = _by_schema(operation)
+        empty = [view for view in views_in(args) if not view.geometry.numel]
+        if empty and name != "native_batch_norm_backward":
+            raise Declined
+        args, kwargs = internals.tree_map_only(
+            View, lambda v: None if v in empty else self.read(v), (args, kwargs)
+        )
+        dtype, keys = first.block.dtype, (f"{name}.{overload}", name)
+        if lower := next((STRUCTURED[key] for key in keys if key in STRUCTURED), None):
+            return lower(Result(self.graph, first.geometry.shape, dtype), *args, **kwargs)
+        if name in PREDICATES:
+            return PREDICATES[name](*args)
+        allowed = [FLOATING, ARITHMETIC] if dtype.is_floating_point else []
+        allowed += {torch.int64: [ARITHMETIC], torch.bool: [LOGICAL]}.get(dtype, [])
+        lower = next((table[key] for table in allowed for key in keys if key in table), None)
+        if lower is None or any(isinstance(x, complex) for x in args):
+            raise Declined
+        # An in-place operation computes in its widest operand's type, and rounds once.
+        widest = max([dtype, *(x.dtype for x in args if isinstance(x, Value) and x.ndim)], key=_precision)
+        dtype = widest if dtype.is_floating_point else dtype
+        if not any(isinstance(x, Value) for x in args[:1]) and name != "pow":
+            args = [self.graph.constant(args[0], dtype), *args[1:]]
+        return lower(*(x.to(dtype) if isinstance(x, Value) else x for x in args), **kwargs)
+
+    def for_host(self, view: View) -> Value:
+        """A copy of `view` in the arena, with PyTorch's order of dimensions."""
+        shape = view.geometry.shape
+        copy = self.graph.empty(
+            shape, view.block.dtype, order_of(shape, view.geometry.strides) if view.geometry.dense else None
+        )
+        copy.buffer.lasting = True
+        return self.graph.copy(self.read(view), copy) if view.geometry.numel else copy
+
+    def hand_over(self, operation: Operation) -> None:
+        handover = Handover(operation, {})
+        for view in views_in((operation.args, operation.kwargs)):
+            content = self.contents.get(view.block)
+            if content and content.holder and view not in operation.written:
+                handover.passes[view] = content.holder
+            elif content and _fills_without_reading(operation):
+                handover.needs[view] = self.graph.empty(
+                    view.geometry.shape,
+                    view.block.dtype,
+                    order_of(view.geometry.shape, view.geometry.strides),
+                )
+                handover.needs[view].buffer.lasting = True
+            else:
+                handover.needs[view] = self.for_host(view)
+        self.lowered.steps.append(handover)
+        for view in operation.written:
+            self.write(view, handover.needs[view])
+        for view in views_in(operation.outputs):
+            if view not in operation.written and view.geometry.numel:
+                holder = Block(view.geometry, view.block.dtype, "computed", f"t{len(self.lowered.buffers)}")
+                holder.description = view.block.description
+                handover.gives[view] = holder
+                self.introduce(view.block, holder)
+
+    def finish(self) -> None:
+        for result in self.trace.results:
+            geometry = replace(result.view.geometry, offset=0)
+            self.lowered.results.append(buffer := Buffer(geometry.end, result.view.block.dtype, "bound"))
+            self.graph.copy(self.read(result.view), self.over(buffer, geometry))
+        changed = {
+            block: content
+            for block, content in self.contents.items()
+            if block.origin == "input" and content.holder is not block
+        }
+        # Take every final value before any input is overwritten, since one may be another's old value.
+        finals = [content.value.apply("copy") for content in changed.values()]
+        start = len(self.graph.nodes)
+        for (block, content), value in zip(changed.items(), finals, strict=True):
+            self.graph.copy(value, self.over(self.lowered.buffers[block], content.geometry))
+        self.lowered.commits = self.graph.nodes[start:]
+
+
+def _flat(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _flat(item)
+    else:
+        yield value
+
+
+def _precision(dtype: torch.dtype) -> float:
+    return dtype.itemsize if dtype.is_floating_point else -math.inf
+
+
+def _by_schema(operation: Operation) -> tuple[list[Any], dict[str, Any]]:
+    """Positional arguments with their defaults filled in, and keywords without the outputs."""
+    declared = internals.schema(operation.target).arguments
+    positional = [argument for argument in declared if not argument.kwarg_only]
+    rest = [operation.kwargs.get(a.name, a.default_value) for a in positional[len(operation.args) :]]
+    keywords = {a.name for a in declared if a.kwarg_only and not a.is_out}
+    return [*operation.args, *rest], {k: v for k, v in operation.kwargs.items() if k in keywords}
+
+
+def _fills_without_reading(operation: Operation) -> bool:
+    random = torch.Tag.nondeterministic_seeded in operation.target.tags
+    return random and views_in(operation.args) == list(operation.written)

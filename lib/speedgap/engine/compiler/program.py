@@ -1,0 +1,166 @@
+"""Joins kernels into one function a stage, which runs them on PyTorch's own OpenMP threads."""
+
+import platform
+from dataclasses import dataclass
+
+from speedgap.engine.compiler import machine_code
+from speedgap.engine.compiler.fusion import Kernel
+from speedgap.engine.compiler.graph import Buffer
+from speedgap.engine.compiler.ir import Function, Index
+from speedgap.engine.compiler.loops import Nest, Transposition
+from speedgap.engine.compiler.lowering import Handover, Lowered
+from speedgap.engine.compiler.schedule import Phase, lay_out, schedule, worth_sharing
+from speedgap.engine.compiler.tiles import Product
+from speedgap.engine.trace import Unsupported
+
+# Words of the table that a stage receives. The barrier has a cache line to itself.
+ARENA, PASSED, BARRIER, FIRST_ENTRY = 0, 1, 8, 16
+# A tensor's entry is its memory, then its TensorImpl.
+ENTRY_WORDS = 2
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+# After this many looks a waiting thread gives way, in case its partner has no core.
+_SPINS = 2000
+# LLVM takes about a second for 10,000 lines.
+_MOST_LINES = 250_000
+
+
+@dataclass(frozen=True)
+class Program:
+    threads: int
+    kernels: int
+    stages: dict[int, int]  # the address of each stage that has work
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+    entries: dict[Buffer, int]
+    touched: set[Buffer]
+    owner: object  # keeps the machine code alive
+
+
+class Compiler:
+    """Compiles a lowered step's kernels once, and a driver for each thread count."""
+
+    def __init__(self, lowered: Lowered, kernels: list[Kernel]) -> None:
+        self.lowered, self.kernels, self.target = lowered, kernels, machine_code.target()
+        bound = [b for b in (*lowered.buffers.values(), *lowered.results) if b.kind == "bound"]
+        self.entries = {buffer: FIRST_ENTRY + ENTRY_WORDS * index for index, buffer in enumerate(bound)}
+        self.declarations: set[str] = set()
+        self.definitions: dict[str, str] = {}  # equal kernels share one
+        self.names = {kernel: self._define(kernel) for kernel in kernels if kernel.nodes}
+        parts = [f"define void @{name}{text}" for text, name in self.definitions.items()]
+        self.source = "\n".join([*sorted(self.declarations), *parts])
+        if self.source.count("\n") > _MOST_LINES:
+            raise Unsupported("compiling it would take over a minute; accelerate a smaller part of it")
+
+    @property
+    def can_use_threads(self) -> bool:
+        return any(worth_sharing(kernel, self.target.lanes) for kernel in self.kernels)
+
+    def _define(self, kernel: Kernel) -> str:
+        lanes = self.target.lanes
+        if kernel.kind == "product":
+            nest: Nest = Product(kernel, lanes, self.target.registers)
+        else:
+            nest = (Transposition if kernel.kind == "transpose" else Nest)(kernel, lanes)
+        nest.write()
+        nest.code.do("ret void")
+        self.declarations |= nest.code.declarations
+        pointers = "".join(f"ptr noalias {pointer}, " for pointer in nest.pointers.values())
+        text = f"({pointers}i64 %part, i64 %parts) {_ATTRIBUTES} {nest.code.body()}"
+        return self.definitions.setdefault(text, f"kernel{len(self.definitions)}")
+
+    def program(self, threads: int) -> Program:
+        stages = schedule(self.kernels, threads, self.target.lanes)
+        handed = [v for step in self.lowered.steps if isinstance(step, Handover) for v in step.needs.values()]
+        lasting = [x.buffer for x in (*handed, *self.lowered.graph.failures)]
+        lasting += [buffer for buffer in self.lowered.buffers.values() if buffer.lasting]
+        offsets, size = lay_out(stages, list(dict.fromkeys(lasting)))
+        functions: dict[str, Function] = {}
+        for stage, phases in stages.items():
+            shared = threads > 1 and any(k.nodes and thread is None for p in phases for k, thread in p.work)
+            functions[f"void @body{stage}(ptr %table)"] = self._body(phases, offsets, shared)
+            functions[f"i64 @stage{stage}(ptr %table)"] = _entry(f"@body{stage}", threads if shared else 1)
+        if threads > 1:
+            functions["void @barrier(ptr %arrivals, i64 %everyone) noinline"] = _barrier()
+        declarations = {line for code in functions.values() for line in code.declarations}
+        parts = [f"define {head} {code.body()}" for head, code in functions.items()]
+        driver = "\n".join([*sorted(line for line in declarations if "@barrier" not in line), *parts])
+        library = machine_code.load([self.source, driver], [f"stage{stage}" for stage in stages])
+        addresses = {stage: library[f"stage{stage}"] for stage in stages}
+        touched = {buffer for kernel in self.kernels for buffer in kernel.buffers}
+        touched |= {
+            self.lowered.buffers[b]
+            for step in self.lowered.steps
+            if isinstance(step, Handover)
+            for b in step.passes.values()
+        }
+        return Program(threads, len(self.names), addresses, offsets, size, self.entries, touched, library)
+
+    def _body(self, phases: list[Phase], offsets: dict[Buffer, int], shared: bool) -> Function:
+        code = Function()
+        arena = code.get("ptr", code.at("i64", "%table", ARENA))
+        part: Index = code.let(f"zext i32 {code.call('i32', 'omp_get_thread_num')} to i64") if shared else 0
+        parts: Index = code.let(f"zext i32 {code.call('i32', 'omp_get_num_threads')} to i64") if shared else 1
+
+        def pointer(buffer: Buffer) -> str:
+            if buffer.kind == "bound":
+                return code.get("ptr", code.at("i64", "%table", self.entries[buffer]))
+            return code.at("i8", arena, offsets[buffer])
+
+        def run(kernel: Kernel, *share: Index) -> None:
+            arguments = [("ptr", pointer(buffer)) for buffer in kernel.buffers]
+            code.call("void", self.names[kernel], *arguments, *(("i64", value) for value in share))
+
+        for index, phase in enumerate(phases):
+            if index and shared:
+                everyone = code.integer("mul", parts, index)
+                code.call("void", "barrier", ("ptr", code.at("i64", "%table", BARRIER)), ("i64", everyone))
+            for kernel, thread in phase.work:
+                if not kernel.nodes:
+                    self._check(code, [pointer(flag.buffer) for flag in self.lowered.graph.failures])
+                elif thread is None:
+                    run(kernel, part, parts)
+                else:
+                    with code.when(code.integer("icmp eq", part, code.integer("urem", thread, parts))):
+                        run(kernel, 0, 1)
+        code.do("ret void")
+        return code
+
+    @staticmethod
+    def _check(code: Function, flags: list[str]) -> None:
+        """Every thread reads the same flags, so all of them leave or none does."""
+        for flag in flags:
+            with code.when(code.let(f"icmp ne i8 {code.get('i8', flag)}, 0")):
+                code.put("i64", 0, code.at("i64", "%table", PASSED))
+                code.do(f"ret void\n{code.fresh('unreachable')}:")
+
+
+def _entry(body: str, threads: int) -> Function:
+    code = Function()
+    passed = code.at("i64", "%table", PASSED)
+    code.put("i64", 1, passed)
+    if threads > 1:
+        code.put("i64", 0, code.at("i64", "%table", BARRIER))
+        allowed = code.call(
+            "i32", "llvm.smin.i32", ("i32", code.call("i32", "omp_get_max_threads")), ("i32", threads)
+        )
+        code.call("void", "GOMP_parallel", ("ptr", body), ("ptr", "%table"), ("i32", allowed), ("i32", 0))
+    else:
+        code.do(f"call void {body}(ptr %table)")
+    code.do(f"ret i64 {code.get('i64', passed)}")
+    return code
+
+
+def _barrier() -> Function:
+    """Arrivals only ever count up, so the nth barrier opens at n times the number of threads."""
+    code = Function()
+    code.let("atomicrmw add ptr %arrivals, i64 1 acq_rel")
+    with code.loop(0, 2**62) as looks:
+        arrivals = code.let("load atomic i64, ptr %arrivals acquire, align 8")
+        with code.when(code.integer("icmp sge", arrivals, "%everyone")):
+            code.do(f"ret void\n{code.fresh('unreachable')}:")
+        if platform.machine() == "x86_64":
+            code.call("void", "llvm.x86.sse2.pause")
+        with code.when(code.integer("icmp sgt", looks, _SPINS)):
+            code.call("i32", "sched_yield")
+    code.do("ret void")
+    return code

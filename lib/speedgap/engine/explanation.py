@@ -1,0 +1,79 @@
+"""What `accelerate` tried, what won, and why the rest lost."""
+
+import math
+from dataclasses import dataclass
+
+from speedgap.display import ShownAsTable, Table, duration, significant
+
+EAGER = "eager"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    seconds: float | None
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One capture, and the choice that followed it."""
+
+    call: int
+    chosen: str
+    candidates: tuple[Candidate, ...]
+    seconds_spent: float
+    obstacle: str = ""  # why it could not be captured, and what to change
+    where: str = ""
+    operations: int = 0
+    kernels: int = 0
+    left_to_pytorch: tuple[str, ...] = ()
+
+    def _seconds(self, name: str) -> float:
+        return next(candidate.seconds for candidate in self.candidates if candidate.name == name) or math.inf
+
+    @property
+    def speedup(self) -> float:
+        return 1.0 if self.chosen == EAGER else self._seconds(EAGER) / self._seconds(self.chosen)
+
+    @property
+    def pays_off_after(self) -> int | None:
+        """The number of calls that earn back the time spent on compiling and choosing."""
+        if self.chosen == EAGER:
+            return None
+        return math.ceil(self.seconds_spent / (self._seconds(EAGER) - self._seconds(self.chosen)))
+
+    def summary(self) -> str:
+        if self.obstacle:
+            return f"Call {self.call}: runs eagerly, because {self.obstacle}.{f' At {self.where}' * bool(self.where)}"
+        if self.chosen == EAGER:
+            return f"Call {self.call}: runs eagerly, because no compiled candidate was both right and faster."
+        others = f" PyTorch's own kernels still run {', '.join(self.left_to_pytorch)}." * bool(
+            self.left_to_pytorch
+        )
+        return (
+            f"Call {self.call}: {self.operations:,} operations became {self.kernels:,} kernels, about "
+            f"{significant(self.speedup, 2)}× faster. Compiling and choosing took {duration(self.seconds_spent)}, "
+            f"which pays off after about {self.pays_off_after:,} calls.{others}"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(ShownAsTable):
+    name: str
+    attempts: tuple[Attempt, ...]
+    eager_calls: int
+    accelerated: bool  # whether the latest call took a compiled path
+
+    def table(self) -> Table:
+        rows = [
+            (str(attempt.call), c.name, duration(c.seconds) if c.seconds else "", c.verdict)
+            for attempt in self.attempts
+            for c in attempt.candidates
+        ]
+        notes = [attempt.summary() for attempt in self.attempts] or [
+            "Nothing is chosen before the third call."
+        ]
+        path = "a compiled path" if self.accelerated else "eager PyTorch"
+        notes.append(f"{self.name} is running on {path}; {self.eager_calls:,} calls so far ran eagerly.")
+        return Table(("Call", "Candidate", "Best time", "Verdict"), rows, notes)

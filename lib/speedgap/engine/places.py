@@ -1,0 +1,116 @@
+"""The things that a step changes, each of which can be saved and put back."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, MutableSequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from speedgap.engine import internals
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
+
+
+class Place(NamedTuple):
+    label: str
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    tensor: torch.Tensor | None = None
+
+
+def put_slot(namespace: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is ABSENT:
+        namespace.pop(key, None)
+    else:
+        namespace[key] = value
+
+
+def slot(namespace: dict[Any, Any], key: Any) -> Place:
+    return Place(repr(key), lambda: namespace.get(key, ABSENT), lambda value: put_slot(namespace, key, value))
+
+
+def sequence(items: MutableSequence[Any]) -> Place:
+    return Place(
+        f"a {type(items).__name__}", lambda: list(items), lambda saved: (items.clear(), items.extend(saved))
+    )
+
+
+def contents(tensor: torch.Tensor) -> Place:
+    def put(saved: tuple[torch.Tensor, int]) -> None:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(saved[0])
+        internals.set_version(tensor, saved[1])
+
+    label = f"a tensor of shape {tuple(tensor.shape)}"
+    return Place(label, lambda: (tensor.detach().clone(), internals.version(tensor)), put, tensor)
+
+
+def attribute(holder: Any, name: str) -> Place:
+    return Place(f".{name}", lambda: getattr(holder, name), lambda value: setattr(holder, name, value))
+
+
+def stream(generator: Any) -> Place:
+    """A random generator of Python's, NumPy's or PyTorch's."""
+    label = "a random stream"
+    if isinstance(generator, random.Random):
+        return Place(label, generator.getstate, generator.setstate)
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return Place(label, lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if isinstance(generator, np.random.RandomState):
+        return Place(label, lambda: generator.get_state(legacy=False), generator.set_state)
+    return Place(label, generator.get_state, generator.set_state)
+
+
+def schedule(scheduler: Any) -> Place:
+    """A learning-rate scheduler, those inside it, and its optimizer's settings."""
+
+    def namespaces(item: Any) -> list[dict[str, Any]]:
+        children = getattr(item, internals.SCHEDULER_CHILDREN, ())
+        return [vars(item), *(namespace for child in children for namespace in namespaces(child))]
+
+    def put(saved: list[dict[str, Any]]) -> None:
+        for namespace, values in zip(everything, saved, strict=True):
+            namespace.clear()
+            namespace.update(values)
+
+    everything = [*namespaces(scheduler), *scheduler.optimizer.param_groups]
+    return Place("a scheduler", lambda: list(map(copy.copy, everything)), put)
+
+
+Undo = list[tuple[Any, ...]]  # each entry is a function and its arguments
+
+
+def store(undo: Undo, namespace: dict[Any, Any], key: Any, value: Any) -> None:
+    undo.append((put_slot, namespace, key, namespace.get(key, ABSENT)))
+    namespace[key] = value
+
+
+def replace_item(undo: Undo, items: MutableSequence[Any], index: int, value: Any) -> None:
+    undo.append((items.__setitem__, index, items[index]))
+    items[index] = value
+
+
+def append(undo: Undo, items: MutableSequence[Any], value: Any) -> None:
+    if type(items) is deque and len(items) == items.maxlen:
+        undo.append((items.appendleft, items[0]))
+    else:
+        undo.append((items.pop,))
+    items.append(value)
+
+
+def roll_back(undo: Undo) -> None:
+    for function, *arguments in reversed(undo):
+        function(*arguments)
+
+
+class Checkpoint:
+    def __init__(self, places: Iterable[Place]) -> None:
+        self.saved = [(place, place.get()) for place in places]
+
+    def restore(self) -> None:
+        for place, value in reversed(self.saved):
+            place.put(value)

@@ -1,0 +1,247 @@
+"""Links a trace's host program to its compiled stages, as one Python function."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedgap.engine import internals, places, runtime
+from speedgap.engine.compiler import program as table_layout
+from speedgap.engine.compiler.graph import Buffer, Value
+from speedgap.engine.compiler.lowering import Handover, Lowered
+from speedgap.engine.compiler.program import Program
+from speedgap.engine.compiler.schedule import CACHE_LINE
+from speedgap.engine.internals import WORD
+from speedgap.engine.trace import Block, Export, Result, Trace, Unsupported, View
+
+MISS: Any = object()
+Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Instruction = tuple[int, list[int]]
+
+# Testing and setting `busy` has no call between, so no other thread can come between either.
+_TEMPLATE = """
+def replay(args, kwargs):
+    global busy
+    if busy:
+        return MISS
+    busy = True
+    undo = []
+    try:
+        if not assumptions_hold():
+            return MISS
+        {body}
+    except BaseException as error:
+        roll_back(undo)
+        if isinstance(error, Exception):
+            return MISS
+        raise
+    else:
+        {finish}
+    finally:
+        busy = False
+    if audible:
+        {effects}
+    return {returns}
+"""
+
+
+class Miss(Exception):
+    """This call departs from the captured one."""
+
+
+def _aligned(size: int) -> np.ndarray:
+    room = np.zeros(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size]
+
+
+def _allocator(result: Result) -> Callable[[], torch.Tensor]:
+    geometry, dtype = result.view.geometry, result.view.block.dtype
+    make = functools.partial(torch.empty_strided, geometry.shape, geometry.strides, dtype=dtype)
+    if result.inference != torch.is_inference_mode_enabled():
+        return torch.inference_mode(result.inference)(make)
+    return (
+        functools.partial(torch.empty_like, make())
+        if geometry.dense and make().stride() == torch.empty_like(make()).stride()
+        else make
+    )
+
+
+class Linker:
+    def __init__(self, trace: Trace, lowered: Lowered, program: Program) -> None:
+        self.trace, self.lowered, self.program = trace, lowered, program
+        self.arena = _aligned(program.arena_bytes)
+        words = table_layout.FIRST_ENTRY + table_layout.ENTRY_WORDS * len(program.entries)
+        self.table = _aligned(WORD * words).view(np.int64)
+        self.table[table_layout.ARENA] = self.arena.ctypes.data
+        self.names = {**trace.constants, "MISS": MISS, "Miss": Miss, "roll_back": places.roll_back}
+        self.names |= {"busy": False, "audible": False}
+        self.referents: list[Any] = [self.arena, self.table, program.owner, trace.assumptions]
+        self.lines: list[str] = []
+        self.unbound: list[Block] = []
+        self.stage = 0
+
+    def name(self, value: Any) -> str:
+        self.names[name := f"k{len(self.names)}"] = value
+        return name
+
+    def entry(self, buffer: Buffer) -> int:
+        return self.table.ctypes.data + WORD * self.program.entries[buffer]
+
+    def in_arena(self, buffer: Buffer) -> torch.Tensor:
+        start = self.program.offsets[buffer]
+        with torch.inference_mode(False):
+            return (
+                torch.from_numpy(self.arena[start : start + buffer.size * buffer.dtype.itemsize]).view(
+                    buffer.dtype
+                )
+                if buffer.size
+                else torch.empty(0, dtype=buffer.dtype)
+            )
+
+    def cell(self, buffer: Buffer) -> str:
+        """An expression that reads or writes a one-element buffer as a Python number."""
+        return f"{self.name(memoryview(self.in_arena(buffer).numpy()))}[0]"
+
+    def link(self) -> Replay:
+        results = [_allocator(result)() for result in self.trace.results]
+        self.names["assumptions_hold"] = runtime.builtin(
+            [*self.assumptions(), *self.acquisitions(results)], self.referents
+        )
+        if results:
+            self.lines.append(
+                f"{''.join(f'{result.name}, ' for result in self.trace.results)}= {self.name(results)}"
+            )
+        for step in self.lowered.steps:
+            if isinstance(step, str):
+                self.lines.append(step)
+            elif isinstance(step, Handover):
+                self.run_stage()
+                self.hand_over(step)
+            elif step.origin == "scalar":
+                self.lines.append(f"{self.cell(self.lowered.buffers[step])} = {step.name}")
+            else:
+                self.unbound.append(step)
+        self.run_stage(last=True)
+        blocks = {"body": self.lines, "finish": self.trace.finish, "effects": self.trace.effects}
+        source = _TEMPLATE.format(
+            returns=self.trace.returns,
+            **{key: "\n        ".join(lines or ["pass"]) for key, lines in blocks.items()},
+        )
+        exec(
+            compile(source, "<speedgap replay>", "exec"), self.names
+        )  # users' values are names here, never text
+        return self.names["replay"]
+
+    def assumptions(self) -> list[Instruction]:
+        assumed = self.trace.assumptions
+        words = [*assumed.words.items(), *map(runtime.empty_dict_word, assumed.empty.values())]
+        plan = [(runtime.SAME_WORD, [part for pair in words for part in pair])]
+        for namespace, slots in assumed.slots.values():
+            pairs = [
+                part
+                for key, value in slots.items()
+                for part in (id(key), value is not places.ABSENT and id(value))
+            ]
+            plan.append(
+                (
+                    runtime.SAME_SLOTS,
+                    [id(namespace), 0 if internals.DICTS_HAVE_TAGS else -1, len(slots), *pairs],
+                )
+            )
+        return plan + [(runtime.SAME_ANSWER, [id(reader), id(answer)]) for reader, answer in assumed.ambient]
+
+    def acquisitions(self, results: list[torch.Tensor]) -> list[Instruction]:
+        spares, plan = [None] * len(results), []
+        for index, (result, buffer) in enumerate(zip(self.trace.results, self.lowered.results, strict=True)):
+            make = _allocator(result)
+            self.referents += [make, spares, results]
+            ctypes.c_int64.from_address(self.entry(buffer)).value = results[index].data_ptr()
+            items = [runtime.list_item_address(tensors, index) for tensors in (results, spares)]
+            plan.append(
+                (
+                    runtime.ACQUIRE,
+                    [*items, self.entry(buffer), 0, id(make), *internals.describe(results[index])],
+                )
+            )
+        return plan
+
+    def run_stage(self, last: bool = False) -> None:
+        address, self.stage = self.program.stages.get(self.stage), self.stage + 1
+        if not address:
+            return
+        plan, arguments = [], []
+        for block in self.unbound:
+            example = block.tensor
+            if block.fixed or block.origin == "constant":
+                self.referents.append(example)
+                source = id(example)
+            else:
+                arguments.append(block.name)
+                source = -len(arguments)
+            if not (description := block.description):
+                raise Unsupported(
+                    f"a tensor of more than {internals.INLINE_DIMS} dimensions enters or leaves it"
+                )
+            plan.append(
+                (
+                    runtime.BIND,
+                    [source, self.entry(self.lowered.buffers[block]), id(block.requires_grad), *description],
+                )
+            )
+        self.unbound = []
+        inputs = {block: buffer for block, buffer in self.lowered.buffers.items() if block.origin == "input"}
+        used = {b: buffer for b, buffer in inputs.items() if b.exclusive or buffer in self.program.touched}
+        if last and any(block.exclusive for block in used):
+            spans = [
+                (self.entry(buffer), buffer.size * b.dtype.itemsize, b.exclusive, 0)
+                for b, buffer in used.items()
+            ]
+            plan.append((runtime.APART, [len(spans), *(part for span in spans for part in span)]))
+        plan.append((runtime.KERNEL, [address, self.table.ctypes.data]))
+        if last:
+            plan += [
+                (runtime.ADVANCE, [self.entry(buffer), b.version_step])
+                for b, buffer in used.items()
+                if b.exclusive and b.version_step
+            ]
+        self.lines.append(
+            f"if not {self.name(runtime.builtin(plan, self.referents))}({', '.join(arguments)}): raise Miss"
+        )
+
+    def hand_over(self, handover: Handover) -> None:
+        event = handover.event
+        if isinstance(event, Export):
+            self.lines.append(f"{event.name} = {self.cell(handover.needs[event.view].buffer)}")
+            return
+
+        def spell(value: Any) -> str:
+            if isinstance(value, list | tuple):
+                return f"[{', '.join(map(spell, value))}]"
+            if not isinstance(value, View):
+                return self.name(value)
+            if value in handover.needs:
+                copy: Value = handover.needs[value]
+                strides = value.geometry.strides if value.geometry.dense else copy.strides
+                return self.name(self.in_arena(copy.buffer).as_strided(copy.shape, strides))
+            holder, geometry = handover.passes[value], value.geometry
+            name = holder.name or self.name(holder.tensor)
+            tensor = f"{name}.detach()" if holder.requires_grad else name
+            if geometry == holder.geometry:
+                return tensor
+            return f"{tensor}.as_strided({geometry.shape}, {geometry.strides}, {name}.storage_offset() + {geometry.offset})"
+
+        target = event.target
+        if event.grad_enabled != torch.is_grad_enabled() and "rnn" in target.__name__:
+            target = (torch.enable_grad if event.grad_enabled else torch.no_grad)()(target.__call__)
+        arguments = [
+            *map(spell, event.args),
+            *(f"{key}={spell(value)}" for key, value in event.kwargs.items()),
+        ]
+        self.lines.append(f"outputs = {self.name(target)}({', '.join(arguments)})")
+        several = isinstance(event.outputs, list | tuple)
+        for index, view in enumerate(event.outputs if several else [event.outputs]):
+            if view in handover.gives:
+                self.lines.append(f"{handover.gives[view].name} = outputs{f'[{index}]' if several else ''}")
