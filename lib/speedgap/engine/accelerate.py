@@ -22,7 +22,7 @@ else:
 # The first call creates optimizer state and the like; the second shows the steady path.
 _CALLS_BEFORE_CAPTURE = 3
 # A path that turns up only now and then is compiled once it has been seen this often.
-_SCATTERED_MISSES = 16
+_SCATTERED_MISSES = 6
 _LONGEST_CALL_SECONDS = 5.0
 _MOST_ATTEMPTS_KEPT = 20
 

@@ -41,7 +41,7 @@ class Attempt:
         """The number of calls that earn back the time spent on compiling and choosing."""
         if self.chosen == EAGER:
             return None
-        return math.ceil(self.seconds_spent / (self._seconds(EAGER) - self._seconds(self.chosen)))
+        return math.ceil(self.seconds_spent / max(self._seconds(EAGER) - self._seconds(self.chosen), 1e-9))
 
     def summary(self) -> str:
         if self.obstacle:

@@ -10,7 +10,7 @@ from speedgap.display import duration, significant, templates
 from speedgap.files import write_atomically
 from speedgap.report.records import FILE_NAME, Record
 
-_README_TABLE = re.compile(r"(?<=<!-- results -->).*?(?=<!-- /results -->)", re.DOTALL)
+_MARKED = re.compile(r"(?<=<!-- results -->).*?(?=<!-- /results -->)", re.DOTALL)
 
 
 def notebook_page(executed: Path, title: str, index: str) -> bytes:
@@ -86,8 +86,9 @@ def results_table(records: Sequence[Record]) -> str:
     return "\n".join([*lines, "", ""])
 
 
-def update_readme(readme: Path, records: Sequence[Record]) -> None:
-    if readme.exists():
-        old = readme.read_bytes().decode()
-        table = results_table(records).replace("\n", "\r\n" if "\r\n" in old else "\n")
-        write_atomically(readme, _README_TABLE.sub(lambda _: table, old).encode())
+def replace_between_marks(document: Path, table: str) -> None:
+    """Rewrite the part of a Markdown file between its two `results` comments."""
+    if document.exists():
+        old = document.read_bytes().decode()
+        table = table.replace("\n", "\r\n" if "\r\n" in old else "\n")
+        write_atomically(document, _MARKED.sub(lambda _: table, old).encode())

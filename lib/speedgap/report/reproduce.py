@@ -110,5 +110,5 @@ class Project:
             else:
                 self._draw(records[path.parent], path.parent)
         pages.write_index(self.reports, records, {**(failures or {}), **unreadable})
-        pages.update_readme(self.root / "README.md", list(records.values()))
+        pages.replace_between_marks(self.root / "README.md", pages.results_table(list(records.values())))
         return unreadable

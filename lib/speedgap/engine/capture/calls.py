@@ -91,6 +91,8 @@ class Calls(Objects):
         name = getattr(function, "__name__", type(function).__name__)
         if getattr(torch.Tensor, name, None) is function:
             return self.tensor_method(name, args, kwargs)
+        if function is nn.functional.one_hot:
+            return self.in_torch(_one_hot, args, kwargs, name)
         if _among(function, _QUERIES) or _is_torch_operation(function, name):
             return self.in_torch(function, args, kwargs, name)
         if isinstance(
@@ -279,6 +281,13 @@ class Calls(Objects):
         if initialiser is not object.__init__ or args or kwargs:
             self.call(initialiser, [instance, *args], kwargs)
         return instance
+
+
+def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch's own reads the largest class into Python to check it."""
+    if input.dtype != torch.int64 or ((input < 0) | (input >= num_classes)).any():
+        raise Unsupported("one_hot needs num_classes, and int64 classes below it")
+    return (input.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
 def _is_sequence(value: Any) -> bool:

@@ -116,19 +116,22 @@ class Recorder(internals.DispatchMode):
         if name := self.name_if_known(tensor):
             return name
         view = self.view(tensor)
-        twin = next((result for result in self.trace.results if result.view.block is view.block), None)
-        if view.block.origin == "input" or (twin and twin.view.geometry == view.block.geometry):
-            base, shape = view.block.name if twin is None else twin.name, view.geometry
-            name = f"alias{len(self.results)}"
-            where = f"{shape.shape}, {shape.strides}, {base}.storage_offset() + {shape.offset}"
-            self.trace.events.append(f"{name} = {base}.detach().as_strided({where})")
-        elif twin or 0 in (s for s, n in zip(view.geometry.strides, tensor.shape, strict=True) if n > 1):
-            raise Unsupported("it returns or stores tensors that share memory; clone them")
-        elif not tensor.numel() or not internals.describe(tensor):
+        block, geometry = view.block, view.geometry
+        name = block.name or next((r.name for r in self.trace.results if r.view.block is block), "")
+        whole = not name and geometry.dense and geometry.numel == block.geometry.numel
+        if block.origin == "scalar" or not (
+            block.geometry.numel and block.description and internals.describe(tensor)
+        ):
             raise Unsupported("it returns or stores a tensor that is empty or has more than five dimensions")
-        else:
+        if not name:
             name = f"r{len(self.trace.results)}"
-            self.trace.results.append(Result(view, name, tensor.is_inference()))
+            self.trace.results.append(
+                Result(view if whole else View(block, block.geometry), name, tensor.is_inference())
+            )
+        if not whole:
+            where = f"{geometry.shape}, {geometry.strides}, {name}.storage_offset() + {geometry.offset}"
+            self.trace.events.append(f"alias{len(self.results)} = {name}.detach().as_strided({where})")
+            name = f"alias{len(self.results)}"
         self.results[id(tensor)] = tensor, name
         return name
 

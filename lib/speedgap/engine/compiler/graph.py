@@ -93,6 +93,9 @@ class Value:
         shape[dim], strides[dim] = length, strides[dim] * step
         return self.window(shape, strides, start * self.strides[dim])
 
+    def in_memory(self) -> "Value":
+        return self if self.stored else self.graph.copy(self, self.graph.empty(self.shape, self.dtype))
+
     def to(self, dtype: torch.dtype) -> "Value":
         if dtype == self.dtype:
             return self

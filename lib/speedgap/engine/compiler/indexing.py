@@ -23,13 +23,9 @@ def checked(index: Value, size: int, *, wraps: bool = False) -> Value:
     return clamp(index, 0, size - 1)
 
 
-def _in_memory(x: Value) -> Value:
-    return x if x.stored else x.graph.copy(x, x.graph.empty(x.shape, x.dtype))
-
-
 def take(x: Value, first: int, indices: Sequence[Value], *, wraps: bool = False) -> Value:
     """`x[:, ..., *indices]`, with `first` dimensions before the indexed ones."""
-    x, after = _in_memory(x), first + len(indices)
+    x, after = x.in_memory(), first + len(indices)
     offsets: Any = sum(
         (checked(i, x.shape[d], wraps=wraps) * x.strides[d] for d, i in enumerate(indices[1:], first + 1)),
         checked(indices[0], x.shape[first], wraps=wraps) * x.strides[first],
@@ -43,7 +39,7 @@ def take(x: Value, first: int, indices: Sequence[Value], *, wraps: bool = False)
 
 def pick(x: Value, dim: int, index: Value) -> Value:
     """`gather`, with an index that is known to be in range."""
-    x = _in_memory(x)
+    x = x.in_memory()
     source = x.window(index.shape, (0 if d == dim % x.ndim else s for d, s in enumerate(x.strides)))
     return x.graph.map("take", source, index * x.strides[dim])
 

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import platform
 import re
 import threading
 from contextlib import suppress
@@ -20,6 +21,8 @@ from speedgap.files import write_atomically
 
 _LOCK = threading.Lock()
 _LIBRARY_NUMBERS = itertools.count()
+# Code, constants and libraries can land more than 2 GB apart, so addresses must be whole.
+_PLACEMENT = {"reloc": "static" if platform.machine() == "x86_64" else "default", "codemodel": "jitdefault"}
 _DIGEST_BYTES = 32
 _MOST_CACHED_FILES = 2000
 
@@ -49,7 +52,7 @@ def cache_folder() -> Path:
 
 def _path(source: str) -> Path:
     """Named by everything that the code depends on, so that no version change can make an entry stale."""
-    identity = f"{llvmlite.__version__} {llvm.get_process_triple()} {target()} {source}"
+    identity = f"{llvmlite.__version__} {llvm.get_process_triple()} {target()} {_PLACEMENT} {source}"
     return cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.o"
 
 
@@ -60,7 +63,7 @@ def is_cached(source: str) -> bool:
 def _machine() -> Any:
     chip = target()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        chip.processor, chip.features, opt=2, reloc="pic", codemodel="default", jit=True
+        chip.processor, chip.features, opt=2, jit=True, **_PLACEMENT
     )
 
 

@@ -19,6 +19,7 @@ def matmul(left: Value, right: Value) -> Value:
     result's innermost dimension. Making that the batch spares a large weight from being repacked.
     """
     graph, lanes = left.graph, lanes_for(left.graph, left)
+    left, right = left.in_memory(), right.in_memory()
     *batch, m, k = left.shape
     shape = (*batch, m, right.shape[-1], k)
     rows, columns, depth = range(len(batch), len(shape))

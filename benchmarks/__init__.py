@@ -1,0 +1,1 @@
+"""The speed targets. Run them with `make bench`."""

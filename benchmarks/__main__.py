@@ -1,0 +1,159 @@
+"""Measures every target. Words on the command line select rows; a full run rewrites docs/speed.md's table."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import jax
+import torch
+
+from benchmarks import anything_else, forwards, posts, small_steps, trainers
+from speedgap import check_equal, compare
+from speedgap.display import Table, duration, significant
+from speedgap.report.pages import replace_between_marks
+from speedgap.timing.machine import describe_machine
+
+LEVEL = 0.95
+HEADER = ("Work", "Eager", "speedgap", "Against", "Its time", "Speed-up (95%)", "Must", "Goal", "Verdict")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    variants: Callable[[], dict]
+    must: float | None = None
+    goal: float | None = None
+    against: tuple[str, ...] = ()  # by default, whichever peer is fastest
+    group: str = ""
+    options: dict = field(default_factory=dict)
+
+
+# A group's target is for the geometric mean of its rows.
+GROUPS = {"ten other steps": (1.5, 2)}
+# Past a few million activations, one that rounds to the other side of a ReLU's kink is to be expected.
+LARGE = {"check": partial(check_equal, rtol=5e-3, atol=1e-3), "steps": 5}
+TARGETS = [
+    Target("Question 1, DDQN step", posts.question_1, 1.5, 2),
+    Target("Question 2, tiny forward, float64", forwards.question_2, 2, 4),
+    Target("Tiny forward, 4-32-32-2, tanh", partial(forwards.policy, [4, 32, 32, 2], (), "tanh"), 2, 4),
+    Target(
+        "Tiny forward, 17-64-64-6, batch 4", partial(forwards.policy, [17, 64, 64, 6], (4,), "relu"), 2, 4
+    ),
+    Target("Question 5, actor update", partial(posts.question_5, posts.actor_update, "actor_update"), 2, 3),
+    Target("Question 5, learn step", partial(posts.question_5, posts.learn_step, "learn"), 2, 3),
+    *(
+        Target(f"Step: {name}", partial(trainers.variants, step), group="ten other steps")
+        for name, step in small_steps.STEPS.items()
+    ),
+    *(
+        Target(f"Other: {name}", partial(anything_else.large, step), LEVEL, options=LARGE)
+        for name, step in anything_else.STEPS.items()
+    ),
+    Target("Other: one operation, not capturable", anything_else.uncapturable, LEVEL),
+]
+STARTUPS = {"ddqn_step": (60, 10), "learn_step": (120, 10)}
+
+
+def verdict(speedup, must, goal):
+    return (
+        ""
+        if must is None
+        else "MISSED"
+        if speedup < must
+        else "goal met"
+        if goal and speedup >= goal
+        else "met"
+    )
+
+
+def bars(must, goal):
+    return ["level" if bar == LEVEL else f"{bar:g}×" if bar else "" for bar in (must, goal)]
+
+
+def measure(target):
+    torch.compiler.reset()
+    with jax.enable_x64("float64" in target.name):
+        result = compare(
+            target.variants(), **{"check": True, "steps": 6, "seed": 0, "seconds": 1.5} | target.options
+        )
+    print(f"\n{target.name}\n{result}", flush=True)
+    if faulty := [timing.name for timing in result.timings if timing.status != "verified"]:
+        return 0.0, (target.name, *[""] * 7, f"MISSED: {', '.join(faulty)} not verified")
+    rivals = [t for t in result.ranking() if t.name != "speedgap" and t.name in (target.against or [t.name])]
+    ratio, ours = result.speedup("speedgap", rivals[0].name), result["speedgap"].median
+    outcome = verdict(ratio.estimate, target.must, target.goal)
+    if outcome == "MISSED" and target.must == LEVEL and ours - rivals[0].median < 1e-6:
+        outcome = "met, within 1 µs"
+    times = (duration(result["eager"].median), duration(ours), rivals[0].name, duration(rivals[0].median))
+    return ratio.estimate, (
+        target.name,
+        *times,
+        str(ratio),
+        *bars(target.must, target.goal),
+        outcome + " (busy)" * result.busy,
+    )
+
+
+def startup_rows(step, limits):
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"SPEEDGAP_CACHE": cache, "NUMBA_CACHE_DIR": cache}
+        for kind, limit in zip(("cold", "from the cache"), limits, strict=True):
+            seconds = float(
+                subprocess.check_output([sys.executable, "-m", "benchmarks.startup", step], env=environment)
+            )
+            name = f"Start-up of the {step.replace('_', ' ').replace('ddqn', 'DDQN')}, {kind}"
+            yield (
+                name,
+                "",
+                duration(seconds),
+                "",
+                "",
+                "",
+                f"{limit} s",
+                "",
+                "met" if seconds <= limit else "MISSED",
+            )
+
+
+def main(words):
+    def chosen(name):
+        return not words or any(word.lower() in name.lower() for word in words)
+
+    rows, groups = [], {}
+    for target in filter(lambda target: chosen(target.name), TARGETS):
+        speedup, row = measure(target)
+        rows.append(row)
+        if target.group:
+            groups.setdefault(target.group, []).append(speedup or 1e-9)
+            if len(groups[target.group]) == sum(other.group == target.group for other in TARGETS):
+                mean, bar = statistics.geometric_mean(groups[target.group]), GROUPS[target.group]
+                rows.append(
+                    (
+                        f"Geometric mean of the {target.group}",
+                        *[""] * 4,
+                        f"{significant(mean)}×",
+                        *bars(*bar),
+                        verdict(mean, *bar),
+                    )
+                )
+    if chosen("start-up"):
+        rows += [row for step, limits in STARTUPS.items() for row in startup_rows(step, limits)]
+    machine = describe_machine(torch.get_num_threads())
+    note = f"{machine.label}; {', '.join(f'{name} {version}' for name, version in machine.versions.items())}."
+    print(f"\n{Table(HEADER, rows, [note])}")
+    if not words:
+        lines = [f"| {' | '.join(row)} |" for row in (HEADER, ["---"] * len(HEADER), *rows)]
+        replace_between_marks(Path("docs/speed.md"), "\n".join(["", *lines, "", note, ""]))
+    return int(any("MISSED" in row[-1] for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
