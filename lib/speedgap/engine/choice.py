@@ -17,8 +17,8 @@ from speedgap.engine.compiler.lowering import Handover, Lowerer
 from speedgap.engine.compiler.program import Compiler
 from speedgap.engine.explanation import EAGER, Attempt, Candidate
 from speedgap.engine.places import Checkpoint
-from speedgap.engine.replay import MISS, Linker, Replay
-from speedgap.engine.trace import Operation, Trace, Unsupported
+from speedgap.engine.replay import Linker, Replay
+from speedgap.engine.trace import MISS, Operation, Trace, Unsupported
 from speedgap.engine.verification import verify
 
 # A compiled path must beat eager by more than the noise in these short timings.

@@ -51,6 +51,8 @@ class Layout:
     weak_references: int  # where a Python tensor holds its weak references, in bytes
     impl_counts: int  # the reference counts of a tensor that only Python holds
     storage_counts: int
+    requires_grad: int  # where a leaf's autograd record holds that flag, in bytes
+    grad_fn: int  # and its grad_fn, in words
 
 
 def word(address: int, index: int = 0) -> int:
@@ -111,13 +113,33 @@ def _probe() -> Layout:
     require(word(word(base._cdata, VERSION), VERSION_VALUE) & 0xFFFFFFFF == base._version, "version counter")
     storage = word(fresh._cdata, STORAGE)
     found = Layout(
-        impl, dims, torch.Tensor.__weakrefoffset__, word(fresh._cdata, COUNTS), word(storage, COUNTS)
+        impl,
+        dims,
+        torch.Tensor.__weakrefoffset__,
+        word(fresh._cdata, COUNTS),
+        word(storage, COUNTS),
+        *_probe_autograd(),
     )
     alias, owner = fresh.detach(), torch.zeros_like(fresh)
     owner.grad = fresh
     require(word(storage, COUNTS) != found.storage_counts and alias is not fresh, "storage references")
     require(word(fresh._cdata, COUNTS) != found.impl_counts, "tensor references")
     return found
+
+
+def _probe_autograd() -> tuple[int, int]:
+    leaf = torch.zeros(1, requires_grad=True)
+    record = word(leaf._cdata, AUTOGRAD)
+
+    def first_to_change(change: Callable[[], object], size: int) -> int:
+        before = ctypes.string_at(record, 256)
+        change()
+        after = ctypes.string_at(record, 256)
+        return next(index for index in range(256) if before[index] != after[index]) // size
+
+    flag = first_to_change(lambda: leaf.requires_grad_(False), 1)
+    with torch.enable_grad():
+        return flag, first_to_change(lambda: leaf.mul_(torch.ones(1, requires_grad=True)), WORD)
 
 
 def describe(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -15,9 +15,8 @@ from speedgap.engine.compiler.lowering import Handover, Lowered
 from speedgap.engine.compiler.program import Program
 from speedgap.engine.compiler.schedule import CACHE_LINE
 from speedgap.engine.internals import WORD
-from speedgap.engine.trace import Block, Export, Result, Trace, Unsupported, View
+from speedgap.engine.trace import MISS, Block, Export, Result, Trace, Unsupported, View
 
-MISS: Any = object()
 Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Instruction = tuple[int, list[int]]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import int64
 from numba.extending import intrinsic
@@ -34,7 +35,8 @@ from speedgap.engine.internals import (
 
 END, SAME_WORD, SAME_SLOTS, SAME_ANSWER, BIND, ACQUIRE, APART, KERNEL, ADVANCE = range(9)
 # A plan starts with these words, then its instructions.
-_TRUE, _FALSE, _REQUIRES_GRAD, _IMPL, _DIMS, _WEAK, _IMPL_COUNTS, _STORAGE_COUNTS, _START = range(9)
+_TRUE, _FALSE, _REQUIRES_GRAD, _IMPL, _DIMS, _WEAK, _IMPL_COUNTS, _STORAGE_COUNTS = range(8)
+_PARAMETER, _FLAG, _GRAD_FN, _START = range(8, 12)
 _FASTCALL = 0x80
 
 _dict_item = ExternalFunction("PyDict_GetItem", int64(int64, int64))
@@ -132,8 +134,11 @@ def _bind(plan: int, at: int, arguments: int) -> bool:
         return False
     _store(_at(at, 1), data)
     _store(_at(at, 1) + WORD, _at(tensor, _at(plan, _IMPL)))
-    if _at(_at(tensor, _at(plan, _IMPL)), AUTOGRAD) == 0:
+    record = _at(_at(tensor, _at(plan, _IMPL)), AUTOGRAD)
+    if record == 0:
         return _at(at, 2) == _at(plan, _FALSE)
+    if _at(tensor, PYTHON_TYPE) == _at(plan, _PARAMETER) and _at(record, _at(plan, _GRAD_FN)) == 0:
+        return _at(at, 2) == _at(plan, _TRUE if _load(record + _at(plan, _FLAG)) & 0xFF else _FALSE)
     return _answer_is(_attribute(tensor, _at(plan, _REQUIRES_GRAD)), _at(at, 2))
 
 
@@ -246,7 +251,13 @@ def builtin(instructions: list[tuple[int, list[int]]], referents: object) -> Cal
     """A function that follows `instructions`, and returns whether every one of them passed."""
     found, name = layout(), "requires_grad"
     words = [id(True), id(False), id(name), found.impl, found.dims, found.weak_references]
-    words += [found.impl_counts, found.storage_counts]
+    words += [
+        found.impl_counts,
+        found.storage_counts,
+        id(torch.nn.Parameter),
+        found.requires_grad,
+        found.grad_fn,
+    ]
     for code, operands in instructions:
         words += [code, len(operands), *operands]
     plan = np.array([*words, END], np.int64)

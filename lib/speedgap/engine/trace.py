@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 import torch
 
+# What a replay returns when the call departs from the captured one.
+MISS: Any = object()
+
 
 class Unsupported(Exception):
     """The step cannot be replayed with the same results. The message says why, and what to change."""

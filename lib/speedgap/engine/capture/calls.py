@@ -73,8 +73,8 @@ class Calls(Objects):
             return self.call(
                 function.func, [*function.args, *args], dict(self.pairs(function.keywords)) | kwargs
             )
-        if (wrapped := getattr(type(function), "speedgap_unwrap", None)) is not None:
-            return self.call(self.host.pin(wrapped(function)), args, kwargs)
+        if hasattr(type(function), "speedgap_original"):  # accelerated itself, and now part of a larger step
+            return self.call(self.host.pin(function.speedgap_original), args, kwargs)
         if _among(function, _MAKERS, _TYPED_MAKERS):
             return self.make_tensor(function, args, kwargs)
         if (result := self.builtins.call(function, args, kwargs)) is not ABSENT:

@@ -15,10 +15,6 @@ from speedgap.engine.trace import Trace, Unsupported
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
-class Raised(Unsupported):
-    """The step itself raised during the trial."""
-
-
 def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     internals.layout()
     calls = Calls()
@@ -28,7 +24,7 @@ def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
             warnings.simplefilter("error", UserWarning)
             return _follow(calls, function, args, kwargs)
     except Exception as error:
-        problem = error if isinstance(error, Unsupported) else Raised(f"{type(error).__name__}: {error}")
+        problem = error if isinstance(error, Unsupported) else Unsupported(f"its trial run raised {error!r}")
         problem.where = _location(calls.interpreter.stack)
         raise problem from (None if problem is error else error)
     finally:

@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 Number = bool | int | float
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Below this many elements, gathering a strided operand is cheaper than transposing it first.
-_WORTH_TRANSPOSING = 512
+_WORTH_TRANSPOSING = 96
 
 
 class Declined(Exception):

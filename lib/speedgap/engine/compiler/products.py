@@ -4,8 +4,8 @@ import math
 
 from speedgap.engine.compiler.graph import Graph, Value, order_of
 
-# Estimated cycles: a vector multiply-add, moving one element across the diagonal, a sum across lanes.
-_MULTIPLY_ADD, _TRANSPOSE, _ACROSS_LANES = 0.5, 0.3, 6
+# Estimated cycles: a vector multiply-add and its latency, transposing one element, a sum across lanes.
+_MULTIPLY_ADD, _LATENCY, _TRANSPOSE, _ACROSS_LANES = 0.5, 4, 0.3, 4
 
 
 def lanes_for(graph: Graph, value: Value) -> int:
@@ -31,13 +31,19 @@ def matmul(left: Value, right: Value) -> Value:
     def layout_for(inner: int) -> tuple[int, ...]:
         return (*range(len(batch)), depth, inner)
 
+    def padded(size: int) -> int:
+        return math.ceil(size / lanes) * lanes
+
     def cost(option: tuple[Value, Value, int]) -> float:
         _, vectors, inner = option
         if shape[inner] == 1 or not vectors.strides[inner]:
             return math.inf
         ready = vectors.strides[inner] == 1 or graph.relaid(vectors, layout_for(inner), only_existing=True)
-        moved = (0 if ready else vectors.stored) + (count if native and native[-1] != inner else 0)
-        return _MULTIPLY_ADD * count / shape[inner] * math.ceil(shape[inner] / lanes) * k + _TRANSPOSE * moved
+        moved = count if native and native[-1] != inner else 0
+        if not ready:  # it is transposed in whole blocks
+            moved += vectors.stored / (shape[inner] * k) * padded(shape[inner]) * padded(k)
+        steps = count / shape[inner] * padded(shape[inner]) / lanes
+        return max(_MULTIPLY_ADD * steps, _LATENCY) * k + _TRANSPOSE * moved
 
     scalars, vectors, inner = best = min((a, b, columns), (b, a, rows), key=cost)
     by_dots = (
