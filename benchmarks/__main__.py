@@ -15,7 +15,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import jax
 import torch
 
-from benchmarks import anything_else, forwards, posts, small_steps, trainers
+from benchmarks import anything_else, convolutions, forwards, posts, recurrent, small_steps, trainers
 from speedgap import check_equal, compare
 from speedgap.display import Table, duration, significant
 from speedgap.report.pages import replace_between_marks
@@ -37,7 +37,7 @@ class Target:
 
 
 # A group's target is for the geometric mean of its rows.
-GROUPS = {"ten other steps": (1.5, 2)}
+GROUPS = dict.fromkeys(("ten other steps", "four other cells", "three other networks"), (1.5, 2))
 # Past a few million activations, one that rounds to the other side of a ReLU's kink is to be expected.
 LARGE = {"check": partial(check_equal, rtol=5e-3, atol=1e-3), "steps": 5}
 TARGETS = [
@@ -53,6 +53,32 @@ TARGETS = [
         Target(f"Step: {name}", partial(trainers.variants, step), group="ten other steps")
         for name, step in small_steps.STEPS.items()
     ),
+    Target("Question 3, single cell", recurrent.single_cell, 2, against=("eager",)),
+    Target("Question 3, single cell", recurrent.single_cell, goal=2, against=("JAX",)),
+    Target(
+        "Question 3, 100 steps",
+        recurrent.posted_sequence,
+        2,
+        against=("JAX",),
+        options={"steps": 2, "rounds": 12},
+    ),
+    Target("Question 3, 100 steps", recurrent.posted_sequence, LEVEL, 1.3, against=("nn.LSTM",)),
+    *(
+        Target(
+            f"Cell: {name}",
+            partial(recurrent.other_cell, *cell),
+            group="four other cells",
+            options={"steps": 1},
+        )
+        for name, cell in recurrent.CELLS.items()
+    ),
+    Target("Question 4, stride 2", convolutions.question_4, 2, 4, options={"steps": 4, "rounds": 7}),
+    *(
+        Target(
+            f"Network: {name}", partial(trainers.variants, step), group="three other networks", options=LARGE
+        )
+        for name, step in convolutions.NETWORKS.items()
+    ),
     *(
         Target(f"Other: {name}", partial(anything_else.large, step), LEVEL, options=LARGE)
         for name, step in anything_else.STEPS.items()
@@ -63,28 +89,26 @@ STARTUPS = {"ddqn_step": (60, 10), "learn_step": (120, 10)}
 
 
 def verdict(speedup, must, goal):
-    return (
-        ""
-        if must is None
-        else "MISSED"
-        if speedup < must
-        else "goal met"
-        if goal and speedup >= goal
-        else "met"
-    )
+    if goal and speedup >= goal:
+        return "goal met"
+    if must is None:
+        return "goal not met" if goal else ""
+    return "met" if speedup >= must else "MISSED"
 
 
 def bars(must, goal):
     return ["level" if bar == LEVEL else f"{bar:g}×" if bar else "" for bar in (must, goal)]
 
 
-def measure(target):
-    torch.compiler.reset()
-    with jax.enable_x64("float64" in target.name):
-        result = compare(
-            target.variants(), **{"check": True, "steps": 6, "seed": 0, "seconds": 1.5} | target.options
-        )
-    print(f"\n{target.name}\n{result}", flush=True)
+def measure(target, results):
+    """Targets of one name judge one measurement."""
+    if target.name not in results:
+        torch.compiler.reset()
+        with jax.enable_x64("float64" in target.name):
+            options = {"check": True, "steps": 6, "seed": 0, "seconds": 1.0} | target.options
+            results[target.name] = compare(target.variants(), **options)
+        print(f"\n{target.name}\n{results[target.name]}", flush=True)
+    result = results[target.name]
     if faulty := [timing.name for timing in result.timings if timing.status != "verified"]:
         return 0.0, (target.name, *[""] * 7, f"MISSED: {', '.join(faulty)} not verified")
     rivals = [t for t in result.ranking() if t.name != "speedgap" and t.name in (target.against or [t.name])]
@@ -127,9 +151,9 @@ def main(words):
     def chosen(name):
         return not words or any(word.lower() in name.lower() for word in words)
 
-    rows, groups = [], {}
+    rows, groups, results = [], {}, {}
     for target in filter(lambda target: chosen(target.name), TARGETS):
-        speedup, row = measure(target)
+        speedup, row = measure(target, results)
         rows.append(row)
         if target.group:
             groups.setdefault(target.group, []).append(speedup or 1e-9)

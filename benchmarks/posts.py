@@ -7,7 +7,8 @@ from torch.nn import functional as F
 
 import speedgap
 from speedgap import Variant
-from speedgap.questions import actor, ddqn
+from speedgap.questions import actor, autoencoder, ddqn
+from speedgap.questions.autoencoder.images import generated_images
 from speedgap.questions.weights import training_state
 
 
@@ -38,6 +39,12 @@ def ddqn_step(wrap=unchanged, wrap_loss=unchanged, **adam_options):
     return descent(
         wrap_loss(lambda: F.mse_loss(model(states).gather(1, actions), targets)), model, optimizer, wrap
     )
+
+
+def autoencoder_step(wrap=unchanged):
+    model, images = autoencoder.network(2), generated_images()
+    optimizer = torch.optim.Adam(model.parameters(), autoencoder.LEARNING_RATE)
+    return descent(lambda: 0.5 * (model(images) - images).square().sum(), model, optimizer, wrap)
 
 
 def agent_and_batch(**adam_options):

@@ -3,6 +3,7 @@
 A formula takes the framework's operations, the weights, a function that draws noise, and the batch.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ class Step:
 
 def stack(sizes, *between):
     layers = []
-    for inputs, outputs in zip(sizes, sizes[1:-1], strict=False):
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
         layers += [nn.Linear(inputs, outputs), *(make() for make in between)]
     return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
 

@@ -74,6 +74,9 @@ class Twin:
     def __init__(self, step):
         model, batch = problem(step)
         self.step, self.batch, self.weights = step, [to_numpy(x) for x in batch], twin_weights(model)
+        self.batch = [
+            x.transpose(0, 2, 3, 1).copy() if x.ndim == 4 else x for x in self.batch
+        ]  # channels last
         self.tables = [f"{name}.weight" for name, m in model.named_modules() if isinstance(m, nn.Embedding)]
         self.weights |= {name: self.weights[name].T.copy() for name in self.tables}
         self.draws = []

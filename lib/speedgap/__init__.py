@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from speedgap.checks.work import compare_work as compare_work
     from speedgap.checks.work import count_work as count_work
     from speedgap.engine.accelerate import accelerate as accelerate
+    from speedgap.engine.scan.api import scan as scan
     from speedgap.profilers.run import profile as profile
     from speedgap.timing.ceilings import measure_ceilings as measure_ceilings
     from speedgap.timing.compare import compare as compare
@@ -28,6 +29,7 @@ _HOMES = {
     "count_work": "checks.work",
     "keras_adam": "checks.adam",
     "measure_ceilings": "timing.ceilings",
+    "scan": "engine.scan.api",
     "profile": "profilers.run",
 }
 __all__ = list(_HOMES)

@@ -1,6 +1,5 @@
 """Builds the compiled candidates for one call, checks them against it, and picks the fastest."""
 
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ import torch
 
 from speedgap.checks.equality import Mismatch
 from speedgap.engine import internals
+from speedgap.engine.arena import Arena
 from speedgap.engine.capture.trial import capture
-from speedgap.engine.compiler import machine_code
 from speedgap.engine.compiler.fusion import fuse
 from speedgap.engine.compiler.lowering import Handover, Lowerer
 from speedgap.engine.compiler.program import Compiler
@@ -27,10 +26,15 @@ _TRIAL_SECONDS, _MOST_TRIALS = 0.1, 40
 MOST_COMPILED = 8
 
 
+def worth_switching(seconds: float, eager_seconds: float) -> bool:
+    return seconds <= _WORTH_SWITCHING * eager_seconds
+
+
 @dataclass
 class _Contender:
     name: str
     replay: Replay
+    arena: Arena
     outcome: tuple[Any, Checkpoint] | None = None
     seconds: float | None = None
     verdict: str = ""
@@ -48,15 +52,13 @@ class Contest:
     def prepare(self, compiled: set[int]) -> None:
         """`compiled` identifies the programs that this function already has, to bound their number."""
         trace = self.trace = capture(self.function, self.args, self.kwargs)
-        lowered = Lowerer(trace, machine_code.target().lanes).run()
-        compiler = Compiler(lowered, fuse(lowered))
+        lowered = Lowerer(trace).run()
+        compiler = Compiler(lowered, fuse(lowered), self.name)
         if len(compiled | {hash(compiler.source)}) > MOST_COMPILED:
             raise Unsupported(
                 f"{MOST_COMPILED} shapes or paths are compiled already; pad inputs to fewer shapes"
             )
         compiled.add(hash(compiler.source))
-        if compiler.source and not machine_code.is_cached(compiler.source):
-            print(f"speedgap: compiling {len(compiler.definitions)} kernels for {self.name}", file=sys.stderr)
         handed = [step.event for step in lowered.steps if isinstance(step, Handover)]
         self.facts = {
             "operations": sum(isinstance(event, Operation) for event in trace.events),
@@ -65,20 +67,19 @@ class Contest:
                 {e.target.overloadpacket.__name__: 0 for e in handed if isinstance(e, Operation)}
             ),
         }
-        most = torch.get_num_threads() if internals.native_symbol("GOMP_parallel") else 1
         self.before = Checkpoint(trace.places.values())
-        for threads in sorted({1, min(2, most), min(4, most), min(8, most), most}):
-            if threads == 1 or compiler.can_use_threads:
-                name = f"compiled, {threads} thread{'s' * (threads > 1)}"
-                self.contenders.append(
-                    _Contender(name, Linker(trace, lowered, compiler.program(threads)).link())
-                )
-        for contender in self.contenders:
+        for threads in compiler.thread_counts():
+            linker = Linker(trace, lowered, compiler.program(threads))
+            contender = _Contender(
+                f"compiled, {threads} thread{'s' * (threads > 1)}", linker.link(), linker.arena
+            )
+            self.contenders.append(contender)
             try:
                 result = contender.replay(self.args, self.kwargs)
                 contender.outcome = None if result is MISS else (_frozen(result), _frozen_state(trace))
             finally:
                 self.before.restore()
+                contender.arena.release()
 
     def decide(
         self, result: Any, eager_seconds: float, call: int, started: float
@@ -102,12 +103,13 @@ class Contest:
                 )
             for contender in right:
                 contender.seconds = self._time(contender.replay)
+                contender.arena.release()
         finally:
             if right:
                 self.before.restore()
                 after.restore()
         best = min(right, key=lambda contender: contender.seconds or 0, default=None)
-        if best and (best.seconds or 0) > _WORTH_SWITCHING * eager_seconds:
+        if best and not worth_switching(best.seconds or 0, eager_seconds):
             best = None
         rows = [Candidate(EAGER, eager_seconds, "slower" if best else "chosen")]
         rows += [
@@ -122,7 +124,9 @@ class Contest:
 
     def _time(self, run: Callable[..., Any]) -> float:
         times: list[float] = []
-        while len(times) < 2 or (sum(times) < _TRIAL_SECONDS and len(times) < _MOST_TRIALS):
+        while len(times) < 2 - (sum(times) > 5 * _TRIAL_SECONDS) or (
+            sum(times) < _TRIAL_SECONDS and len(times) < _MOST_TRIALS
+        ):
             self.before.restore()
             start = time.perf_counter()
             run(self.args, self.kwargs)

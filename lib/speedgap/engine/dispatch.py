@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedgap.engine.explanation import EAGER, Attempt, Explanation
-from speedgap.engine.trace import MISS, Unsupported
+from speedgap.engine.explanation import EAGER, Attempt, Explanation, failed_attempt
+from speedgap.engine.trace import MISS, Unsupported, engine_module
 
 # The first call creates optimizer state and the like; the second shows the steady path.
 _CALLS_BEFORE_CAPTURE = 3
@@ -64,7 +64,7 @@ class Dispatcher:
     def rejects(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the function would refuse these arguments' types, found by a trial that leaves no trace."""
         try:
-            _engine().capture(self.function, args, kwargs)
+            engine_module("capture.trial").capture(self.function, args, kwargs)
         except Unsupported as problem:
             return isinstance(problem.__cause__, TypeError | AttributeError)
         return False
@@ -92,13 +92,10 @@ class Dispatcher:
                 raise Unsupported(
                     f"a call takes over {_LONGEST_CALL_SECONDS:.0f} s; accelerate one step of it"
                 )
-            contest = _engine().Contest(self.function, self.name, args, kwargs)
+            contest = engine_module("choice").Contest(self.function, self.name, args, kwargs)
             contest.prepare(self.compiled)
         except Exception as error:
-            obstacle = str(error) if isinstance(error, Unsupported) else f"the compiler failed ({error!r})"
-            self.note(
-                Attempt(call, EAGER, (), time.perf_counter() - started, obstacle, getattr(error, "where", ""))
-            )
+            self.note(failed_attempt(error, call, started))
         else:
             result = self.timed(args, kwargs)
             path, attempt = contest.decide(result, self.latest_seconds, call, started + self.latest_seconds)
@@ -118,14 +115,6 @@ class Dispatcher:
             self.misses = self.patience = _CALLS_BEFORE_CAPTURE
         else:
             self.failures = min(self.failures + 1, 3)
-
-
-def _engine() -> Any:
-    try:
-        from speedgap.engine import choice
-    except ImportError as error:
-        raise Unsupported(f"this PyTorch ({torch.__version__}) lacks a private part ({error})") from None
-    return choice
 
 
 def _as_tensor(array: np.ndarray) -> torch.Tensor:

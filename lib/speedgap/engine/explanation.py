@@ -1,9 +1,11 @@
 """What `accelerate` tried, what won, and why the rest lost."""
 
 import math
+import time
 from dataclasses import dataclass
 
 from speedgap.display import ShownAsTable, Table, duration, significant
+from speedgap.engine.trace import Unsupported
 
 EAGER = "eager"
 
@@ -28,6 +30,7 @@ class Attempt:
     operations: int = 0
     kernels: int = 0
     left_to_pytorch: tuple[str, ...] = ()
+    steps: int = 0  # for `scan`, the length of the sequence that was timed
 
     def _seconds(self, name: str) -> float:
         return next(candidate.seconds for candidate in self.candidates if candidate.name == name) or math.inf
@@ -48,14 +51,20 @@ class Attempt:
             return f"Call {self.call}: runs eagerly, because {self.obstacle}.{f' At {self.where}' * bool(self.where)}"
         if self.chosen == EAGER:
             return f"Call {self.call}: runs eagerly, because no compiled candidate was both right and faster."
+        of_length = f" of {self.steps} steps" if self.steps else ""
         others = f" PyTorch's own kernels still run {', '.join(self.left_to_pytorch)}." * bool(
             self.left_to_pytorch
         )
         return (
             f"Call {self.call}: {self.operations:,} operations became {self.kernels:,} kernels, about "
             f"{significant(self.speedup, 2)}× faster. Compiling and choosing took {duration(self.seconds_spent)}, "
-            f"which pays off after about {self.pays_off_after:,} calls.{others}"
+            f"which pays off after about {self.pays_off_after:,} calls{of_length}.{others}"
         )
+
+
+def failed_attempt(error: Exception, call: int, started: float) -> Attempt:
+    obstacle = str(error) if isinstance(error, Unsupported) else f"the compiler failed ({error!r})"
+    return Attempt(call, EAGER, (), time.perf_counter() - started, obstacle, getattr(error, "where", ""))
 
 
 @dataclass(frozen=True, repr=False)

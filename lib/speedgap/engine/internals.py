@@ -9,7 +9,7 @@ import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,19 @@ import torch
 from torch.nn.modules import module as module_globals
 from torch.optim import optimizer as optimizer_globals
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from speedgap.engine.trace import Unsupported
 
-__all__ = ["DispatchMode", "WeakIdKeyDictionary", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "DispatchMode",
+    "WeakIdKeyDictionary",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 WORD = 8
 INLINE_DIMS = 5
@@ -172,6 +179,7 @@ def ambient_readers() -> dict[Callable[[], Any], str]:
         torch.is_anomaly_enabled: "anomaly detection",
         torch._C._is_any_autocast_enabled: "autocast",
         torch._C._is_tracing: "torch.jit.trace",
+        torch._C._are_functorch_transforms_active: "a torch.func transform",
         torch._C._len_torch_dispatch_stack: "a dispatch mode",
         torch._C._is_torch_function_mode_enabled: "a default device or a function mode",
     }
@@ -187,20 +195,28 @@ def global_hook_slots() -> dict[str, list[tuple[dict[str, Any], str]]]:
     return slots
 
 
-def switch_slots() -> list[tuple[dict[str, Any], str]]:
-    """Process-wide settings that PyTorch keeps in Python."""
+def switch_slots() -> list[tuple[tuple[dict[str, Any], str], Any]]:
+    """Process-wide settings that PyTorch keeps in Python, each with the value that it must have, if any."""
     return [
-        (class_namespace(torch.distributions.Distribution), "_validate_args"),
-        (vars(torch.autograd.forward_ad), "_current_level"),
+        ((class_namespace(torch.distributions.Distribution), "_validate_args"), None),
+        ((vars(torch.autograd.forward_ad), "_current_level"), -1),
     ]
+
+
+def is_wrapped(tensor: torch.Tensor | None) -> bool:
+    """Whether it is anything but a plain dense tensor: batched by `vmap`, say."""
+    return tensor is not None and (type(tensor) is not torch.Tensor or not torch._C._has_storage(tensor))
 
 
 def schema(target: Any) -> Any:
     return target._schema
 
 
-def is_composite(target: Any) -> bool:
-    return target._can_decompose()
+def composite_kernel(target: Any) -> Callable[..., Any] | None:
+    """The C++ code that builds an operation from others. Python's rewrites of it may draw other numbers."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    builds = target.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
+    return partial(target._op_dk, key) if builds else None
 
 
 def frees_saved_tensors(node: Any) -> bool:

@@ -5,16 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from speedgap.engine import internals, places, runtime
-from speedgap.engine.compiler import program as table_layout
+from speedgap.engine.arena import Arena
 from speedgap.engine.compiler.graph import Buffer, Value
 from speedgap.engine.compiler.lowering import Handover, Lowered
 from speedgap.engine.compiler.program import Program
-from speedgap.engine.compiler.schedule import CACHE_LINE
-from speedgap.engine.internals import WORD
 from speedgap.engine.trace import MISS, Block, Export, Result, Trace, Unsupported, View
 
 Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -51,33 +48,21 @@ class Miss(Exception):
     """This call departs from the captured one."""
 
 
-def _aligned(size: int) -> np.ndarray:
-    room = np.zeros(size + CACHE_LINE, np.uint8)
-    return room[-room.ctypes.data % CACHE_LINE :][:size]
-
-
 def _allocator(result: Result) -> Callable[[], torch.Tensor]:
     geometry, dtype = result.view.geometry, result.view.block.dtype
     make = functools.partial(torch.empty_strided, geometry.shape, geometry.strides, dtype=dtype)
     if result.inference != torch.is_inference_mode_enabled():
         return torch.inference_mode(result.inference)(make)
-    return (
-        functools.partial(torch.empty_like, make())
-        if geometry.dense and make().stride() == torch.empty_like(make()).stride()
-        else make
-    )
+    return make
 
 
 class Linker:
     def __init__(self, trace: Trace, lowered: Lowered, program: Program) -> None:
         self.trace, self.lowered, self.program = trace, lowered, program
-        self.arena = _aligned(program.arena_bytes)
-        words = table_layout.FIRST_ENTRY + table_layout.ENTRY_WORDS * len(program.entries)
-        self.table = _aligned(WORD * words).view(np.int64)
-        self.table[table_layout.ARENA] = self.arena.ctypes.data
+        self.arena = Arena(program)
         self.names = {**trace.constants, "MISS": MISS, "Miss": Miss, "roll_back": places.roll_back}
         self.names |= {"busy": False, "audible": False}
-        self.referents: list[Any] = [self.arena, self.table, program.owner, trace.assumptions]
+        self.referents: list[Any] = [self.arena, trace.assumptions]
         self.lines: list[str] = []
         self.unbound: list[Block] = []
         self.stage = 0
@@ -86,23 +71,9 @@ class Linker:
         self.names[name := f"k{len(self.names)}"] = value
         return name
 
-    def entry(self, buffer: Buffer) -> int:
-        return self.table.ctypes.data + WORD * self.program.entries[buffer]
-
-    def in_arena(self, buffer: Buffer) -> torch.Tensor:
-        start = self.program.offsets[buffer]
-        with torch.inference_mode(False):
-            return (
-                torch.from_numpy(self.arena[start : start + buffer.size * buffer.dtype.itemsize]).view(
-                    buffer.dtype
-                )
-                if buffer.size
-                else torch.empty(0, dtype=buffer.dtype)
-            )
-
     def cell(self, buffer: Buffer) -> str:
         """An expression that reads or writes a one-element buffer as a Python number."""
-        return f"{self.name(memoryview(self.in_arena(buffer).numpy()))}[0]"
+        return f"{self.name(self.arena.cell(buffer))}[0]"
 
     def link(self) -> Replay:
         results = [_allocator(result)() for result in self.trace.results]
@@ -129,9 +100,8 @@ class Linker:
             returns=self.trace.returns,
             **{key: "\n        ".join(lines or ["pass"]) for key, lines in blocks.items()},
         )
-        exec(
-            compile(source, "<speedgap replay>", "exec"), self.names
-        )  # users' values are names here, never text
+        # The user's values appear in this source only as generated names.
+        exec(compile(source, "<speedgap replay>", "exec"), self.names)
         return self.names["replay"]
 
     def assumptions(self) -> list[Instruction]:
@@ -157,19 +127,19 @@ class Linker:
         for index, (result, buffer) in enumerate(zip(self.trace.results, self.lowered.results, strict=True)):
             make = _allocator(result)
             self.referents += [make, spares, results]
-            ctypes.c_int64.from_address(self.entry(buffer)).value = results[index].data_ptr()
+            ctypes.c_int64.from_address(self.arena.entry(buffer)).value = results[index].data_ptr()
             items = [runtime.list_item_address(tensors, index) for tensors in (results, spares)]
             plan.append(
                 (
                     runtime.ACQUIRE,
-                    [*items, self.entry(buffer), 0, id(make), *internals.describe(results[index])],
+                    [*items, self.arena.entry(buffer), 0, id(make), *internals.describe(results[index])],
                 )
             )
         return plan
 
     def run_stage(self, last: bool = False) -> None:
         address, self.stage = self.program.stages.get(self.stage), self.stage + 1
-        if not address:
+        if not (address or last):
             return
         plan, arguments = [], []
         for block in self.unbound:
@@ -187,7 +157,12 @@ class Linker:
             plan.append(
                 (
                     runtime.BIND,
-                    [source, self.entry(self.lowered.buffers[block]), id(block.requires_grad), *description],
+                    [
+                        source,
+                        self.arena.entry(self.lowered.buffers[block]),
+                        id(block.requires_grad),
+                        *description,
+                    ],
                 )
             )
         self.unbound = []
@@ -195,14 +170,15 @@ class Linker:
         used = {b: buffer for b, buffer in inputs.items() if b.exclusive or buffer in self.program.touched}
         if last and any(block.exclusive for block in used):
             spans = [
-                (self.entry(buffer), buffer.size * b.dtype.itemsize, b.exclusive, 0)
+                (self.arena.entry(buffer), buffer.size * b.dtype.itemsize, b.exclusive, 0)
                 for b, buffer in used.items()
             ]
             plan.append((runtime.APART, [len(spans), *(part for span in spans for part in span)]))
-        plan.append((runtime.KERNEL, [address, self.table.ctypes.data]))
+        if address:
+            plan.append((runtime.KERNEL, [address, self.arena.table_address]))
         if last:
             plan += [
-                (runtime.ADVANCE, [self.entry(buffer), b.version_step])
+                (runtime.ADVANCE, [self.arena.entry(buffer), b.version_step])
                 for b, buffer in used.items()
                 if b.exclusive and b.version_step
             ]
@@ -224,7 +200,7 @@ class Linker:
             if value in handover.needs:
                 copy: Value = handover.needs[value]
                 strides = value.geometry.strides if value.geometry.dense else copy.strides
-                return self.name(self.in_arena(copy.buffer).as_strided(copy.shape, strides))
+                return self.name(self.arena.tensor(copy.buffer).as_strided(copy.shape, strides))
             holder, geometry = handover.passes[value], value.geometry
             name = holder.name or self.name(holder.tensor)
             tensor = f"{name}.detach()" if holder.requires_grad else name

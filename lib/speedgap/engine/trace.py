@@ -1,5 +1,6 @@
 """What capture hands to the compiler: a step's tensor operations and host Python, in program order."""
 
+import importlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,6 +15,14 @@ class Unsupported(Exception):
     """The step cannot be replayed with the same results. The message says why, and what to change."""
 
     where = ""
+
+
+def engine_module(name: str) -> Any:
+    """Most of the engine loads on first use, where a PyTorch without its private parts only means eager."""
+    try:
+        return importlib.import_module(f"speedgap.engine.{name}")
+    except ImportError as error:
+        raise Unsupported(f"this PyTorch ({torch.__version__}) lacks a private part ({error})") from None
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,14 @@ from speedgap.engine.capture.host import DICTS, Host, Varying, concrete
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
+# Their own numbers and tuples are taken to be constants.
+LIBRARIES = ("torch", "numpy", "math")
 _IMMUTABLE_TYPE = 1 << 8
 _DATA = (int, float, str, np.generic, np.ndarray, torch.Tensor, tuple, list, deque)
 
 
 def is_library(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("torch", "numpy", "math")
+    return cls.__module__.partition(".")[0] in LIBRARIES
 
 
 class Heap:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from speedgap.engine import internals, places
-from speedgap.engine.capture.heap import Heap, is_library
+from speedgap.engine.capture.heap import LIBRARIES, Heap, is_library
 from speedgap.engine.capture.host import ATOMS, DICTS, Host, Varying, concrete, holds, is_record
 from speedgap.engine.capture.tensors import Tensors
 from speedgap.engine.places import ABSENT
@@ -73,9 +73,9 @@ class Objects:
                 else self.tensors.get(holder, name)
             )
         if isinstance(holder, types.ModuleType):
-            return heap.read(
-                vars(holder), name, fixed=holder.__name__.partition(".")[0] in ("torch", "numpy", "math")
-            )
+            stock = holder.__name__.partition(".")[0] in LIBRARIES
+            value = heap.read(vars(holder), name, fixed=stock)
+            return self.host.pin(getattr(holder, name, ABSENT)) if value is ABSENT and stock else value
         if isinstance(holder, super):
             found = heap.on_class(holder.__self_class__, name, after=holder.__thisclass__)  # type: ignore[attr-defined]
             return self.bound(found, holder.__self__, holder.__self_class__)  # type: ignore[attr-defined]

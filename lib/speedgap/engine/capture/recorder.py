@@ -1,5 +1,6 @@
 """Writes down every ATen operation of the trial run, backward passes included."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,7 @@ class Recorder(internals.DispatchMode):
         self.inputs: dict[int, Block] = {}
         self.results: dict[int, tuple[torch.Tensor, str]] = {}
         self.operations, self.changed_bytes = 0, 0
+        self.writes: Counter[Block] = Counter()
         self.state = "recording"
 
     @contextmanager
@@ -73,16 +75,17 @@ class Recorder(internals.DispatchMode):
             self.trace.events.append(block)
         return block
 
-    def add_input(self, tensor: torch.Tensor, name: str, *, fixed: bool = False) -> None:
+    def add_input(self, tensor: torch.Tensor, name: str, *, fixed: bool = False) -> Block:
         if id(tensor) in self.inputs:
-            return
+            return self.inputs[id(tensor)]
         if tensor in self.blocks:
             raise Unsupported("a tensor that was computed in the step is read back from where it was stored")
         if not tensor.numel():
             raise Unsupported("it takes an empty tensor")
         facts = {"name": name, "tensor": tensor, "fixed": fixed, "requires_grad": tensor.requires_grad}
-        self.inputs[id(tensor)] = self._new_block(tensor, "input", **facts)
-        self.inputs[id(tensor)].version_step = -internals.version(tensor)
+        block = self.inputs[id(tensor)] = self._new_block(tensor, "input", **facts)
+        block.version_step = -internals.version(tensor)
+        return block
 
     def scalar(self, number: bool | int | float, name: str) -> torch.Tensor:
         """A tensor that will hold the host program's number `name`."""
@@ -150,9 +153,9 @@ class Recorder(internals.DispatchMode):
         if not hasattr(target, "overloadpacket") or target.namespace not in ("aten", "prim"):
             raise Unsupported(f"it calls the custom operation {target}, which may have side effects")
         name = target.overloadpacket.__name__
-        if internals.is_composite(target):
+        if composite := internals.composite_kernel(target):
             with self:
-                return target.decompose(*args, **kwargs)
+                return composite(*args, **kwargs)
         if name.startswith("_foreach_"):
             with self:
                 return _one_by_one(name, args, kwargs)
@@ -210,6 +213,7 @@ class Recorder(internals.DispatchMode):
         return result
 
     def _before_writing(self, block: Block) -> None:
+        self.writes[block] += 1
         if block.origin == "input" and ("contents", block) not in self.trace.places:
             block.exclusive = True
             self.changed_bytes += block.tensor.nbytes

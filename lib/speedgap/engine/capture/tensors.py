@@ -142,7 +142,7 @@ class Tensors:
         outputs = [
             x for x in internals.tree_leaves(args[0] if args else kwargs) if isinstance(x, torch.Tensor)
         ]
-        nodes = _graph_of(outputs)
+        nodes = graph_of(outputs)
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         for tensor in (*leaves, *(x for x in roots if x.requires_grad and x.is_leaf)):
             if block := self.recorder.inputs.get(id(tensor)):
@@ -177,7 +177,7 @@ class Tensors:
                 value = "None" if tensor.grad is None else recorder.name_of(tensor.grad)
                 trace.finish.append(f"{recorder.inputs[id(tensor)].name}.grad = {value}")
         for tensor, _ in recorder.results.values():
-            if tensor.requires_grad and not _graph_of([tensor]) & self.spent:
+            if tensor.requires_grad and not graph_of([tensor]) & self.spent:
                 raise Unsupported(
                     "a result still needs its gradient; call it under torch.no_grad(), detach the result, "
                     "or accelerate the whole step, backward included"
@@ -192,7 +192,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Varying) and isinstance(value.value, (*NUMBERS, np.floating, np.integer))
 
 
-def _graph_of(tensors: list[torch.Tensor]) -> set[Any]:
+def graph_of(tensors: list[torch.Tensor]) -> set[Any]:
     nodes: set[Any] = set()
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     while pending:

@@ -2,6 +2,7 @@
 
 import linecache
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,16 @@ from speedgap.engine.trace import Trace, Unsupported
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
-def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+def trial(body: Callable[[Calls], object]) -> Trace:
+    """Record what `body` does through the interpreter that it is given."""
     internals.layout()
     calls = Calls()
     try:
         with warnings.catch_warnings():
             # A warning is a side effect that a replay would drop.
             warnings.simplefilter("error", UserWarning)
-            return _follow(calls, function, args, kwargs)
+            _follow(calls, body)
+        return calls.host.trace
     except Exception as error:
         problem = error if isinstance(error, Unsupported) else Unsupported(f"its trial run raised {error!r}")
         problem.where = _location(calls.interpreter.stack)
@@ -31,27 +34,33 @@ def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
         calls.host.saved.restore()
 
 
-def _follow(calls: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    host, trace = calls.host, calls.host.trace
+def _follow(calls: Calls, body: Callable[[Calls], object]) -> None:
     readers = internals.ambient_readers()
-    trace.assumptions.ambient = [(reader, reader()) for reader in readers]
+    calls.host.trace.assumptions.ambient = [(reader, reader()) for reader in readers]
     if active := [name for reader, name in readers.items() if name and reader()]:
         raise Unsupported(f"{active[0]} is on; switch it off for the fast path")
-    for slot in internals.switch_slots():
-        calls.heap.read(*slot, fixed=True)
-    host.require(
-        f"len(args) == {len(args)} and " + (f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs")
-    )
-    args = tuple(host.adopt(f"args[{index}]", value) for index, value in enumerate(args))
-    kwargs = {key: host.adopt(f"kwargs[{key!r}]", value) for key, value in kwargs.items()}
+    for slot, needed in internals.switch_slots():
+        if calls.heap.read(*slot, fixed=True) != needed and needed is not None:
+            raise Unsupported("forward-mode differentiation is on")
     # Attention as plain products can be fused with its neighbours. Leaving restores the grad mode too.
     with sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(grad_mode := torch.is_grad_enabled()):
-        with host.tensors:
-            trace.returns = host.publish(calls.call(host.pin(function), args, kwargs))[1]
+        with calls.host.tensors:
+            body(calls)
         if torch.is_grad_enabled() != grad_mode:
             raise Unsupported("it leaves the grad mode changed; use a with block")
     calls.tensors.finish()
-    return trace
+
+
+def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    def body(calls: Calls) -> None:
+        host = calls.host
+        keywords = f"tuple(kwargs) == {host.constant(tuple(kwargs))}" if kwargs else "not kwargs"
+        host.require(f"len(args) == {len(args)} and {keywords}")
+        positional = [host.adopt(f"args[{index}]", value) for index, value in enumerate(args)]
+        named = {key: host.adopt(f"kwargs[{host.constant(key)}]", value) for key, value in kwargs.items()}
+        host.trace.returns = host.publish(calls.call(host.pin(function), positional, named))[1]
+
+    return trial(body)
 
 
 def _location(stack: list[list[Any]]) -> str:

@@ -10,6 +10,8 @@ from speedgap.engine.compiler.lowering import Handover, Lowered
 
 # Longer kernels run out of registers, and slow the compiler.
 _MOST_NODES = 96
+# The stage that a repeated program runs before its first pass.
+ONCE = -1
 
 
 @dataclass(eq=False)
@@ -50,9 +52,7 @@ class Kernel:
         vectors = math.prod(self.shape[:-1]) * math.ceil((self.shape or (1,))[-1] / lanes)
         weights = {"div": 5, "sqrt": 8, "exp": 12, "tanh": 20, "take": 10, "log": 30, "log1p": 30, "pow": 100}
         each = sum(
-            math.prod(size for size, _, _ in node.depth) / 2
-            if node.kind == "product"
-            else weights.get(node.op, 1)
+            math.prod(depth.size for depth in node.depth) / 2 if node.depth else weights.get(node.op, 1)
             for node in self.nodes
         )
         return 20 + vectors * (each + len(self.buffers) + 3 * (self.kind == "transpose"))
@@ -88,6 +88,7 @@ def fuse(lowered: Lowered) -> list[Kernel]:
     for node in reversed(graph.nodes):
         if node in live:
             live.update(uses[node])
+    stages |= dict.fromkeys(_steady(lowered) & live, ONCE)
     for node in reversed(graph.nodes):
         for earlier in (*uses[node], *waits[node]) if node in live else ():
             stages[earlier] = min(stages[node], stages.get(earlier, stages[node]))
@@ -102,7 +103,7 @@ def fuse(lowered: Lowered) -> list[Kernel]:
         for earlier in (*uses[node], *waits[node]):
             if earlier in live:
                 _order(owners[earlier], kernel)
-        if node in commits:
+        if node in commits and flags:
             _order(check, kernel)
         if node.out.buffer in flags:
             _order(kernel, check)
@@ -111,7 +112,19 @@ def fuse(lowered: Lowered) -> list[Kernel]:
                 _merge(owners[producer], owners[node], owners)
     kernels = list(dict.fromkeys(owners.values()))
     _mark_stored(kernels, set(needed), {node: n for n, node in enumerate(graph.nodes)})
-    return [*kernels, check]
+    return [*kernels, check] if flags else kernels
+
+
+def _steady(lowered: Lowered) -> set[Node]:
+    """In a repeated program, the nodes that give the same result on every pass."""
+    if not lowered.repeated:
+        return set()
+    changing = {buffer for buffer in lowered.buffers.values() if not buffer.steady}
+    changing |= {flag.buffer for flag in lowered.graph.failures}
+    nodes = lowered.graph.nodes
+    while more := {n.out.buffer for n in nodes if any(x.buffer in changing for x in n.args)} - changing:
+        changing |= more
+    return {node for node in nodes if node.out.buffer not in changing}
 
 
 def _order(first: Kernel, second: Kernel) -> None:
@@ -135,7 +148,7 @@ def _fusible(a: Kernel, b: Kernel) -> bool:
     nodes = a.nodes + b.nodes
     special = [node for node in nodes if node.kind != "map"]
     patterns = {(node.kind, tuple(map(bool, node.out.strides))) for node in special}
-    if any(n.kind in ("transpose", "scatter") for n in special) or len(patterns) > 1:
+    if any(n.kind in ("transpose", "scatter", "dots") for n in special) or len(patterns) > 1:
         return False
     if len(special) > 1 and special[0].kind == "product":
         return False

@@ -1,17 +1,19 @@
 """The compiler's form of a step: simple nodes over strided buffers, whose layouts it is free to choose."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 Shape = tuple[int, ...]
+Parts = tuple[tuple["Value", Shape], ...]
 Number = bool | int | float
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Below this many elements, gathering a strided operand is cheaper than transposing it first.
 _WORTH_TRANSPOSING = 96
+_WORTH_TWO_PASSES = 50_000
 
 
 class Declined(Exception):
@@ -27,7 +29,12 @@ class Buffer:
     kind: Literal["temporary", "bound", "constant", "iota"] = "temporary"
     value: Number = 0
     lasting: bool = False  # host code reads or writes it, so its place is never shared
+    steady: bool = False  # the same on every pass of a repeated program, so laying it out anew is free
     copies: dict[Any, "Value"] = field(default_factory=dict)
+    # Cheaper ways to the same elements, indexed as in `whole`. What goes unread is never computed.
+    whole: "Value | None" = None
+    parts: "Parts" = ()  # zeros, but for these values at these corners
+    crop: "Callable[[Value, Shape], Value | None] | None" = None  # computes just a part, given its corner
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +72,28 @@ class Value:
     @property
     def key(self) -> tuple[Buffer, Shape, int]:
         return self.buffer, self.strides, self.offset
+
+    @property
+    def parts(self) -> Parts:
+        whole = self.buffer.whole
+        return self.buffer.parts if whole and (whole.key, whole.shape) == (self.key, self.shape) else ()
+
+    def cropped(self) -> "Value":
+        """These elements computed on their own, if they are most of a result that can be."""
+        whole, crop = self.buffer.whole, self.buffer.crop
+        if (
+            not (whole and crop)
+            or self.strides != whole.strides
+            or not whole.numel / 2 < self.numel < whole.numel
+        ):
+            return self
+        key = ("crop", self.shape, self.offset)
+        if key not in self.buffer.copies:
+            corner = tuple(
+                self.offset // s % n if s else 0 for n, s in zip(whole.shape, whole.strides, strict=True)
+            )
+            self.buffer.copies[key] = crop(self, corner) or self
+        return self.buffer.copies[key]
 
     def window(self, shape: Iterable[int], strides: Iterable[int], shift: int = 0) -> "Value":
         shape = tuple(shape)
@@ -118,6 +147,10 @@ class Value:
         return total / (self.numel // total.numel)
 
     def __add__(self, other: "Operand") -> "Value":
+        if isinstance(other, Value) and self.parts and other.parts and self.shape == other.shape:
+            # The gradients of a tensor's slices add up to their concatenation.
+            if not any(_overlap(a, b) for a in self.parts for b in other.parts):
+                return self.graph.among_zeros(self.shape, self.parts + other.parts)
         return self.apply("add", other)
 
     def __sub__(self, other: "Operand") -> "Value":
@@ -162,21 +195,44 @@ class Value:
 Operand = Value | Number
 
 
+def _overlap(a: tuple[Value, Shape], b: tuple[Value, Shape]) -> bool:
+    spans = zip(a[1], a[0].shape, b[1], b[0].shape, strict=True)
+    return all(start < other + length and other < start + size for start, size, other, length in spans)
+
+
+class Window(NamedTuple):
+    """Step k of a sum reads at (origin + k * step) / spacing, and is skipped unless that is whole and in range."""
+
+    step: int
+    spacing: int
+    size: int
+
+
+class Depth(NamedTuple):
+    """A dimension that a product sums over, with each operand's stride."""
+
+    size: int
+    left: int
+    right: int
+    window: Window | None = None
+
+
 @dataclass(eq=False)
 class Node:
     """One operation. `out` and `args` share one iteration space, whose last dimension fills the vectors.
 
     map: `op` element by element; "take" reads its first argument at the offsets in its second.
     reduce: combines with `op` along the dimensions where `out` has no stride.
-    product: sums the products of its two arguments over `depth`: (size, one stride for each).
+    product, dots: sum the products of two arguments over `depth`; any more give the windows' origins.
     transpose: copies. scatter: adds its second argument to `out`, at the offsets in its first.
     """
 
-    kind: Literal["map", "reduce", "product", "transpose", "scatter"]
+    kind: Literal["map", "reduce", "product", "dots", "transpose", "scatter"]
     op: str
     out: Value
     args: tuple[Value, ...]
-    depth: tuple[tuple[int, int, int], ...] = ()
+    depth: tuple[Depth, ...] = ()
+    panel: int = 0  # the second argument is packed in panels of this many columns
     disjoint: bool = False  # it shares no element with the other disjoint writers of its buffer
 
 
@@ -187,9 +243,10 @@ def order_of(shape: Shape, strides: Shape) -> Shape:
 
 
 class Graph:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, registers: int) -> None:
         self.nodes: list[Node] = []
         self.lanes = lanes  # float32 elements in a vector register
+        self.registers = registers
         self.failures: list[Value] = []  # flags that send the call to eager PyTorch
         # What the operation being lowered would look like in PyTorch, and whether that layout will be needed.
         self.native: tuple[Shape, Shape] = ((), ())
@@ -211,7 +268,9 @@ class Graph:
         return Value(self, Buffer(size, dtype), (), ()).window(shape, strides)
 
     def add(self, kind: Any, op: str, out: Value, args: Iterable[Value], order: Shape, **more: Any) -> Value:
+        args = list(args)
         out.buffer.copies.clear()
+        out.buffer.steady = any(x.stored for x in args) and all(x.buffer.steady or not x.stored for x in args)
         self.nodes.append(Node(kind, op, out.permute(order), tuple(x.permute(order) for x in args), **more))
         return out
 
@@ -271,6 +330,19 @@ class Graph:
         self._move(source.to(into.dtype).expand(into.shape), into, disjoint)
         return into
 
+    def among_zeros(self, shape: Shape, parts: Parts) -> Value:
+        largest = max((part for part, _ in parts), key=lambda part: part.stored)
+        follows = largest.stored == largest.numel and len(largest.order) == sum(size > 1 for size in shape)
+        whole = self.empty(shape, largest.dtype, largest.order if follows else None)
+        covered = sum(part.numel for part, _ in parts) == whole.numel
+        if not covered:
+            self.copy(self.constant(0, whole.dtype), whole)
+        for part, corner in parts:
+            start = sum(index * stride for index, stride in zip(corner, whole.strides, strict=True))
+            self.copy(part, whole.window(part.shape, whole.strides, start), disjoint=covered)
+        whole.buffer.whole, whole.buffer.parts = whole, parts
+        return whole
+
     def _move(self, source: Value, into: Value, disjoint: bool = False) -> None:
         order = into.order
         crossed = (
@@ -285,7 +357,17 @@ class Graph:
         shape = tuple(1 if dim in reduced else size for dim, size in enumerate(value.shape))
         if shape == value.shape:
             return value
-        out = self.empty(shape, value.dtype, value.order)
+        summed = [dim for dim in value.order if dim in reduced]
+        if len(summed) > 2 and value.numel > _WORTH_TWO_PASSES:
+            # The first pass can be shared among threads, and walks memory in order.
+            first = summed[2:] if len(summed) > 3 else summed[1:]
+            return self.reduce(op, self._reduce(op, value, first), reduced)
+        return self._reduce(op, value, summed)
+
+    def _reduce(self, op: str, value: Value, dims: Sequence[int]) -> Value:
+        out = self.empty(
+            tuple(1 if d in dims else size for d, size in enumerate(value.shape)), value.dtype, value.order
+        )
         self.add("reduce", op, out.expand(value.shape), [value], value.order)
         return out
 

@@ -151,22 +151,20 @@ def concatenate(out: Result, parts: Sequence[Value], dim: int) -> Value:
 lowers("stack")(lambda out, parts, dim: concatenate(out, [part.unsqueeze(dim) for part in parts], dim))
 
 
-def _among_zeros(out: Result, grad: Value, dim: int, start: int, step: int) -> Value:
-    follows = grad.stored == grad.numel and grad.shape[dim] > 1
-    whole = out.graph.copy(
-        out.full(0), out.graph.empty(out.shape, out.dtype, grad.order if follows else None)
-    )
-    out.graph.copy(grad, whole.narrow(dim, start, grad.shape[dim], step))
-    return whole
-
-
 @lowers("slice_backward")
 def slice_backward(
     out: Result, grad: Value, shape: Shape, dim: int, start: int, end: int, step: int
 ) -> Value:
     if grad.shape == out.shape:
         return grad
-    return _among_zeros(out, grad, dim, slice(start, end, step).indices(shape[dim])[0], step)
+    start, dim = slice(start, end, step).indices(shape[dim])[0], dim % len(shape)
+    if step == 1:
+        return out.graph.among_zeros(
+            out.shape, ((grad, tuple(start * (d == dim) for d in range(len(shape)))),)
+        )
+    whole = out.graph.copy(out.full(0), out.graph.empty(out.shape, out.dtype))
+    out.graph.copy(grad, whole.narrow(dim, start, grad.shape[dim], step))
+    return whole
 
 
 @lowers("select_backward")
@@ -176,15 +174,10 @@ def select_backward(out: Result, grad: Value, shape: Shape, dim: int, index: int
 
 @lowers("constant_pad_nd")
 def pad(out: Result, x: Value, pads: Sequence[int], value: float) -> Value:
-    follows = x.stored == x.numel and len(x.order) == sum(size > 1 for size in out.shape)
-    whole = out.graph.copy(
-        out.full(value), out.graph.empty(out.shape, out.dtype, x.order if follows else None)
-    )
-    inner = whole
+    corner = [0] * x.ndim
     for dim, before, after in zip(range(-1, -len(pads), -1), pads[::2], pads[1::2], strict=False):
         kept = x.shape[dim] + min(before, 0) + min(after, 0)
-        if kept <= 0:
-            return whole
-        x, inner = x.narrow(dim, max(-before, 0), kept), inner.narrow(dim, max(before, 0), kept)
-    out.graph.copy(x, inner)
-    return whole
+        if value or kept <= 0:
+            raise Declined
+        x, corner[dim] = x.narrow(dim, max(-before, 0), kept), max(before, 0)
+    return x.cropped() if x.shape == out.shape else out.graph.among_zeros(out.shape, ((x, tuple(corner)),))

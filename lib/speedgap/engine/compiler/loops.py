@@ -39,7 +39,9 @@ class Nest:
 
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self.kernel, self.code = kernel, Function()
-        self.nodes = kernel.nodes if kernel.kind in ("product", "transpose") else _coalesced(kernel.nodes)
+        self.nodes = (
+            kernel.nodes if kernel.kind in ("product", "dots", "transpose") else _coalesced(kernel.nodes)
+        )
         self.shape = self.nodes[0].out.shape
         self.pointers = {buffer: f"%p{index}" for index, buffer in enumerate(kernel.buffers)}
         double = any(x.dtype == torch.float64 for x in kernel.accesses())

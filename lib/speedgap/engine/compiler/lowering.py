@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from speedgap.engine import internals
-from speedgap.engine.compiler import indexing  # noqa: F401 (it fills STRUCTURED)
+from speedgap.engine.compiler import blocking, indexing, machine_code  # noqa: F401 (indexing fills STRUCTURED)
 from speedgap.engine.compiler.graph import Buffer, Declined, Graph, Node, Value, order_of
 from speedgap.engine.compiler.operators import ARITHMETIC, FLOATING, LOGICAL, PREDICATES
 from speedgap.engine.compiler.structured import STRUCTURED, Result
@@ -33,6 +33,7 @@ class Handover:
 @dataclass
 class Lowered:
     graph: Graph
+    repeated: bool  # it runs many times a call, moving along some of its inputs
     steps: list[str | Block | Handover] = field(default_factory=list)
     buffers: dict[Block, Buffer] = field(default_factory=dict)  # inputs, scalars, constants
     results: list[Buffer] = field(default_factory=list)
@@ -89,9 +90,11 @@ def reindex(value: Value, base: Geometry, wanted: Geometry) -> Value | None:
 
 
 class Lowerer:
-    def __init__(self, trace: Trace, lanes: int) -> None:
-        self.trace, self.graph = trace, Graph(lanes)
-        self.lowered = Lowered(self.graph)
+    def __init__(self, trace: Trace, moving: set[Block] | None = None) -> None:
+        """For a repeated program, `moving` are the inputs that differ from pass to pass."""
+        target = machine_code.target()
+        self.trace, self.moving, self.graph = trace, moving, Graph(target.lanes, target.registers)
+        self.lowered = Lowered(self.graph, moving is not None)
         self.contents: dict[Block, _Content] = {}
         self.wants_native = self._blocks_that_leave()
 
@@ -132,6 +135,7 @@ class Lowerer:
             return
         scalar = block.origin == "scalar"
         buffer = Buffer(geometry.end, block.dtype, "temporary" if scalar else "bound", lasting=scalar)
+        buffer.steady = self.moving is not None and block not in self.moving
         self.lowered.buffers[holder] = buffer
         self.lowered.steps.append(holder)
         self.contents[block] = _Content(geometry, self.over(buffer, geometry), None if scalar else holder)
@@ -150,7 +154,7 @@ class Lowerer:
         if content.holder or content.private:
             return self.over(content.value.buffer, view.geometry)
         if value := reindex(content.value, content.geometry, view.geometry):
-            return value
+            return value.cropped()
         self.contents[view.block] = self.in_native_layout(view.block)
         return self.read(view)
 
@@ -168,18 +172,19 @@ class Lowerer:
     def operation(self, operation: Operation) -> None:
         outputs = list(_flat(operation.outputs)) or list(operation.written)
         targets = outputs + [view for view in operation.written if view not in outputs]
-        first = next((view for view in targets if view), None)
-        marks = len(self.graph.nodes), len(self.graph.failures)
+        marks = len(self.graph.failures)
         try:
-            if first is None or not all(
-                view.geometry.numel for view in views_in(operation.args) if view is first
-            ):
+            args, kwargs = _by_schema(operation)
+            args, targets, blocked = self.in_blocks(operation, args, targets)
+            first = next((view for view in targets if view), None)
+            if first is None or not first.geometry.numel:
                 raise Declined
             self.graph.native = first.geometry.shape, first.geometry.strides
             self.graph.wants_native = first.block in self.wants_native or first.block.origin == "input"
-            values = list(_flat(self.translate(operation, first))) if first.geometry.numel else []
+            result = Result(self.graph, first.geometry.shape, first.block.dtype, blocked)
+            values = list(_flat(self.translate(operation.target, result, args, kwargs)))
         except Declined:
-            del self.graph.failures[marks[1] :]
+            del self.graph.failures[marks:]
             self.hand_over(operation)
             return
         private = {
@@ -192,21 +197,44 @@ class Lowerer:
                 # A private buffer may be written again, which must not show through a copy of it.
                 self.write(view, value.apply("copy") if value.buffer in private else value)
 
-    def translate(self, operation: Operation, first: View) -> Any:
-        target = operation.target
+    def in_blocks(self, operation: Operation, args: list[Any], targets: list[Any]) -> tuple[Any, Any, bool]:
+        """Split the batch of a convolution's images, and of images that are already stored so."""
+        name, found = operation.target.overloadpacket.__name__.removesuffix("_"), None
+        if name in blocking.CONVOLUTIONS:
+            found = blocking.for_convolution(name, args, self.graph.lanes)
+        elif batch := next(filter(None, map(self.blocks_of, views_in(args))), None):
+            found = (changed, batch) if (changed := blocking.for_other(name, args, batch)) else None
+        if not found:
+            return args, targets, False
+        args, batch = found
+        # Only the first result is an image, but for pooling's indices, and a sum may have kept no batch.
+        images = 2 if name == "max_pool2d_with_indices" else 1
+        if name in ("sum", "mean") and (len(args) < 2 or not args[1] or 0 in args[1]):
+            images = 0
+        return args, [v and blocking.split(v, batch) for v in targets[:images]] + targets[images:], True
+
+    def blocks_of(self, view: View) -> Geometry | None:
+        content, shape = self.contents.get(view.block), view.geometry.shape
+        if content is None or len(shape) < 3 or len(content.geometry.shape) != len(shape) + 1:
+            return None
+        same_batch = (
+            blocking.split(view, content.geometry).geometry.strides[:2] == content.geometry.strides[:2]
+        )
+        return content.geometry if same_batch and math.prod(content.geometry.shape[:2]) == shape[0] else None
+
+    def translate(self, target: Any, result: Result, args: Any, kwargs: dict[str, Any]) -> Any:
         name, overload = target.overloadpacket.__name__.removesuffix("_"), target.__name__.partition(".")[2]
-        if target.namespace != "aten":
+        if target.namespace != "aten" or (name in blocking.CONVOLUTIONS and not result.blocked):
             raise Declined
-        args, kwargs = _by_schema(operation)
         empty = [view for view in views_in(args) if not view.geometry.numel]
         if empty and name != "native_batch_norm_backward":
             raise Declined
         args, kwargs = internals.tree_map_only(
             View, lambda v: None if v in empty else self.read(v), (args, kwargs)
         )
-        dtype, keys = first.block.dtype, (f"{name}.{overload}", name)
+        dtype, keys = result.dtype, (f"{name}.{overload}", name)
         if lower := next((STRUCTURED[key] for key in keys if key in STRUCTURED), None):
-            return lower(Result(self.graph, first.geometry.shape, dtype), *args, **kwargs)
+            return lower(result, *args, **kwargs)
         if name in PREDICATES:
             return PREDICATES[name](*args)
         allowed = [FLOATING, ARITHMETIC] if dtype.is_floating_point else []

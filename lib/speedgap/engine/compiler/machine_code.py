@@ -103,6 +103,8 @@ def _jit() -> Any:
 
 def load(sources: list[str], exports: list[str]) -> Any:
     """Link the sources. The result maps each of `exports` to its address, for as long as it lives."""
+    if not exports:
+        return {}
     with _LOCK:
         builder = llvm.JITLibraryBuilder().add_current_process()
         for source in filter(None, sources):

@@ -1,21 +1,25 @@
 """Joins kernels into one function a stage, which runs them on PyTorch's own OpenMP threads."""
 
 import platform
+import sys
 from dataclasses import dataclass
 
+import torch
+
 from speedgap.engine.compiler import machine_code
-from speedgap.engine.compiler.fusion import Kernel
+from speedgap.engine.compiler.fusion import ONCE, Kernel
 from speedgap.engine.compiler.graph import Buffer
 from speedgap.engine.compiler.ir import Function, Index
 from speedgap.engine.compiler.loops import Nest, Transposition
 from speedgap.engine.compiler.lowering import Handover, Lowered
 from speedgap.engine.compiler.schedule import Phase, lay_out, schedule, worth_sharing
-from speedgap.engine.compiler.tiles import Product
+from speedgap.engine.compiler.tiles import Dots, Product
+from speedgap.engine.internals import native_symbol
 from speedgap.engine.trace import Unsupported
 
 # Words of the table that a stage receives. The barrier has a cache line to itself.
-ARENA, PASSED, BARRIER, FIRST_ENTRY = 0, 1, 8, 16
-# A tensor's entry is its memory, then its TensorImpl.
+ARENA, PASSED, PASSES, BARRIER, FIRST_ENTRY = 0, 1, 2, 8, 16
+# A tensor's entry is its memory, then its TensorImpl or, in a repeated program, its step in bytes a pass.
 ENTRY_WORDS = 2
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 # After this many looks a waiting thread gives way, in case its partner has no core.
@@ -39,14 +43,15 @@ class Program:
 class Compiler:
     """Compiles a lowered step's kernels once, and a driver for each thread count."""
 
-    def __init__(self, lowered: Lowered, kernels: list[Kernel]) -> None:
+    def __init__(self, lowered: Lowered, kernels: list[Kernel], name: str) -> None:
+        self.name = name
         self.lowered, self.kernels, self.target = lowered, kernels, machine_code.target()
         bound = [b for b in (*lowered.buffers.values(), *lowered.results) if b.kind == "bound"]
         self.entries = {buffer: FIRST_ENTRY + ENTRY_WORDS * index for index, buffer in enumerate(bound)}
         self.declarations: set[str] = set()
         self.definitions: dict[str, str] = {}  # equal kernels share one
         self.names = {kernel: self._define(kernel) for kernel in kernels if kernel.nodes}
-        parts = [f"define void @{name}{text}" for text, name in self.definitions.items()]
+        parts = [f"define void @{symbol}{text}" for text, symbol in self.definitions.items()]
         self.source = "\n".join([*sorted(self.declarations), *parts])
         if self.source.count("\n") > _MOST_LINES:
             raise Unsupported("compiling it would take over a minute; accelerate a smaller part of it")
@@ -57,8 +62,8 @@ class Compiler:
 
     def _define(self, kernel: Kernel) -> str:
         lanes = self.target.lanes
-        if kernel.kind == "product":
-            nest: Nest = Product(kernel, lanes, self.target.registers)
+        if kernel.kind in ("product", "dots"):
+            nest: Nest = (Product if kernel.kind == "product" else Dots)(kernel, lanes, self.target.registers)
         else:
             nest = (Transposition if kernel.kind == "transpose" else Nest)(kernel, lanes)
         nest.write()
@@ -68,22 +73,31 @@ class Compiler:
         text = f"({pointers}i64 %part, i64 %parts) {_ATTRIBUTES} {nest.code.body()}"
         return self.definitions.setdefault(text, f"kernel{len(self.definitions)}")
 
+    def thread_counts(self) -> list[int]:
+        most = torch.get_num_threads() if self.can_use_threads and native_symbol("GOMP_parallel") else 1
+        return sorted({min(count, most) for count in (1, 2, 4, 8, most)})
+
     def program(self, threads: int) -> Program:
         stages = schedule(self.kernels, threads, self.target.lanes)
         handed = [v for step in self.lowered.steps if isinstance(step, Handover) for v in step.needs.values()]
         lasting = [x.buffer for x in (*handed, *self.lowered.graph.failures)]
         lasting += [buffer for buffer in self.lowered.buffers.values() if buffer.lasting]
+        lasting += [b for k in self.kernels if k.stage == ONCE for b in k.stored if b.kind == "temporary"]
         offsets, size = lay_out(stages, list(dict.fromkeys(lasting)))
         functions: dict[str, Function] = {}
         for stage, phases in stages.items():
             shared = threads > 1 and any(k.nodes and thread is None for p in phases for k, thread in p.work)
-            functions[f"void @body{stage}(ptr %table)"] = self._body(phases, offsets, shared)
+            functions[f"void @body{stage}(ptr %table)"] = self._body(
+                phases, offsets, shared, self.lowered.repeated and stage != ONCE
+            )
             functions[f"i64 @stage{stage}(ptr %table)"] = _entry(f"@body{stage}", threads if shared else 1)
         if threads > 1:
             functions["void @barrier(ptr %arrivals, i64 %everyone) noinline"] = _barrier()
         declarations = {line for code in functions.values() for line in code.declarations}
         parts = [f"define {head} {code.body()}" for head, code in functions.items()]
         driver = "\n".join([*sorted(line for line in declarations if "@barrier" not in line), *parts])
+        if self.source and not machine_code.is_cached(self.source):
+            print(f"speedgap: compiling {self.name}, kernels: {len(self.definitions)}", file=sys.stderr)
         library = machine_code.load([self.source, driver], [f"stage{stage}" for stage in stages])
         addresses = {stage: library[f"stage{stage}"] for stage in stages}
         touched = {buffer for kernel in self.kernels for buffer in kernel.buffers}
@@ -95,7 +109,7 @@ class Compiler:
         }
         return Program(threads, len(self.names), addresses, offsets, size, self.entries, touched, library)
 
-    def _body(self, phases: list[Phase], offsets: dict[Buffer, int], shared: bool) -> Function:
+    def _body(self, phases: list[Phase], offsets: dict[Buffer, int], shared: bool, repeats: bool) -> Function:
         code = Function()
         arena = code.get("ptr", code.at("i64", "%table", ARENA))
         part: Index = code.let(f"zext i32 {code.call('i32', 'omp_get_thread_num')} to i64") if shared else 0
@@ -103,25 +117,30 @@ class Compiler:
 
         def pointer(buffer: Buffer) -> str:
             if buffer.kind == "bound":
-                return code.get("ptr", code.at("i64", "%table", self.entries[buffer]))
+                start, step = (code.at("i64", "%table", self.entries[buffer] + word) for word in (0, 1))
+                moved = code.integer("mul", code.get("i64", step), done) if repeats else 0
+                return code.at("i8", code.get("ptr", start), moved)
             return code.at("i8", arena, offsets[buffer])
 
         def run(kernel: Kernel, *share: Index) -> None:
             arguments = [("ptr", pointer(buffer)) for buffer in kernel.buffers]
             code.call("void", self.names[kernel], *arguments, *(("i64", value) for value in share))
 
-        for index, phase in enumerate(phases):
-            if index and shared:
-                everyone = code.integer("mul", parts, index)
-                code.call("void", "barrier", ("ptr", code.at("i64", "%table", BARRIER)), ("i64", everyone))
-            for kernel, thread in phase.work:
-                if not kernel.nodes:
-                    self._check(code, [pointer(flag.buffer) for flag in self.lowered.graph.failures])
-                elif thread is None:
-                    run(kernel, part, parts)
-                else:
-                    with code.when(code.integer("icmp eq", part, code.integer("urem", thread, parts))):
-                        run(kernel, 0, 1)
+        with code.loop(0, code.get("i64", code.at("i64", "%table", PASSES)) if repeats else 1) as done:
+            for index, phase in enumerate(phases):
+                for kernel, thread in phase.work:
+                    if not kernel.nodes:
+                        self._check(code, [pointer(flag.buffer) for flag in self.lowered.graph.failures])
+                    elif thread is None:
+                        run(kernel, part, parts)
+                    else:
+                        with code.when(code.integer("icmp eq", part, code.integer("urem", thread, parts))):
+                            run(kernel, 0, 1)
+                if shared and (repeats or phase is not phases[-1]):
+                    everyone = code.integer("mul", parts, code.affine(index + 1, [(done, len(phases))]))
+                    code.call(
+                        "void", "barrier", ("ptr", code.at("i64", "%table", BARRIER)), ("i64", everyone)
+                    )
         code.do("ret void")
         return code
 

@@ -78,7 +78,7 @@ def lay_out(stages: dict[int, list[Phase]], lasting: list[Buffer]) -> tuple[dict
     last_use = {buffer: index for index, buffers in enumerate(touched) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
-    end = 0
+    end, kept = 0, set(lasting)
 
     def room(buffer: Buffer) -> int:
         # The odd line keeps equal-sized buffers from meeting in the same cache sets.
@@ -90,6 +90,6 @@ def lay_out(stages: dict[int, list[Phase]], lasting: list[Buffer]) -> tuple[dict
                 offsets[buffer] = free[room(buffer)].pop() if free[room(buffer)] else end
                 end = max(end, offsets[buffer] + room(buffer))
         for buffer in dict.fromkeys(buffers):
-            if last_use.get(buffer) == index and buffer not in lasting:
+            if last_use.get(buffer) == index and buffer not in kept:
                 free[room(buffer)].append(offsets[buffer])
     return offsets, end

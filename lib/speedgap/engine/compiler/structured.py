@@ -24,6 +24,7 @@ class Result:
     graph: Graph
     shape: Shape
     dtype: torch.dtype
+    blocked: bool  # images have their batch split in two dimensions
 
     def full(self, value: Operand) -> Value:
         return value.to(self.dtype) if isinstance(value, Value) else self.graph.constant(value, self.dtype)
@@ -221,22 +222,24 @@ def layer_norm_backward(
     return to_input, (grad * unit).sum(outer).drop(outer), grad.sum(outer).drop(outer)
 
 
-def _by_channel(x: Value, *values: Any) -> list[Any]:
-    return [
-        v and v.window((*v.shape, *[1] * (x.ndim - 2)), (*v.strides, *[0] * (x.ndim - 2))) for v in values
-    ]
+def _by_channel(out: Result, x: Value, values: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """`values` lined up with the channels, and the other dimensions."""
+    channel = 1 + out.blocked
+    after = (1,) * (x.ndim - channel - 1)
+    lined_up = [v and v.window((*v.shape, *after), (*v.strides, *after)) for v in values]
+    return lined_up, [dim for dim in range(x.ndim) if dim != channel]
 
 
 @lowers("native_batch_norm")
 def batch_norm(out: Result, x: Value, *arguments: Any) -> Any:
     """Returns the three outputs, then the new running statistics if it has updated them."""
-    weight, bias, running_mean, running_var = _by_channel(x, *arguments[:4])
+    (weight, bias, running_mean, running_var), dims = _by_channel(out, x, arguments[:4])
     training, momentum, eps = arguments[4:]
     out.floating(x, *filter(None, arguments[:4]))
     if not training:
         return _affine((x - running_mean) * (1 / sqrt(running_var + eps)), weight, bias), None, None
-    dims, count = [0, *range(2, x.ndim)], x.numel // x.shape[1]
     mean, centred, biased = _moments(x, dims)
+    count = x.numel // mean.numel
     scale = 1 / sqrt(biased + eps)
     pairs = ((running_mean, mean), (running_var, biased * (count / (count - 1))))
     updated = [(new * momentum + old * (1 - momentum)).drop(dims) for old, new in pairs if old]
@@ -244,9 +247,9 @@ def batch_norm(out: Result, x: Value, *arguments: Any) -> Any:
 
 
 @lowers("native_batch_norm_backward")
-def batch_norm_backward(_: Result, grad: Value, x: Value, *arguments: Any) -> Any:
-    training, eps, dims = arguments[5], arguments[6], [0, *range(2, x.ndim)]
-    weight, running_mean, running_var, mean, scale = _by_channel(x, *arguments[:5])
+def batch_norm_backward(out: Result, grad: Value, x: Value, *arguments: Any) -> Any:
+    training, eps = arguments[5:7]
+    (weight, running_mean, running_var, mean, scale), dims = _by_channel(out, x, arguments[:5])
     if not training:
         mean, scale = running_mean, 1 / sqrt(running_var + eps)
     unit, gain = (x - mean) * scale, _affine(scale, weight, None)

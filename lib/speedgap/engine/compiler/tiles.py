@@ -1,99 +1,138 @@
-"""The matrix-product kernel: register tiles, each finished by the map nodes that were fused after it."""
+"""Kernels that sum products in register tiles: matrix products and convolutions."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from speedgap.engine.compiler.fusion import Kernel
+from speedgap.engine.compiler.graph import Value
 from speedgap.engine.compiler.ir import Index
 from speedgap.engine.compiler.loops import Nest
+from speedgap.engine.compiler.products import CORE_CACHE_BYTES, choose_tile
 from speedgap.engine.compiler.schedule import CACHE_LINE
 from speedgap.engine.compiler.vectors import TYPES
 
-# While the operand that is read in vectors fits a core's own cache, results are written row after row.
-_CORE_CACHE_BYTES = 400_000
+# Far enough ahead in a packed operand to hide the shared cache's latency.
+_PREFETCH_BYTES = 4096
 
 
-def choose_tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
-    """The tile, in rows and vectors, that covers the result in the fewest estimated cycles."""
-
-    def cycles(tile: tuple[int, int]) -> float:
-        def pieces(size: int, step: int) -> list[tuple[int, int]]:
-            return [(size // step, step), (size % step > 0, size % step)]
-
-        # A step is bound by its multiply-adds, its loads, or one multiply-add's latency.
-        return sum(
-            down * across * (max(high * wide / 2, high / 2 + wide, 4) + 0.1 * (high + wide))
-            for (down, high), (across, wide) in itertools.product(
-                pieces(rows, tile[0]), pieces(vectors, tile[1])
-            )
-        )
-
-    tiles = itertools.product(range(1, min(rows, 14) + 1), range(1, min(vectors, 8) + 1))
-    return min((t for t in tiles if t[0] * t[1] + t[1] + 2 <= registers), key=cycles)
-
-
-class Product(Nest):
+class Tiled(Nest):
     def __init__(self, kernel: Kernel, lanes: int, registers: int) -> None:
         super().__init__(kernel, lanes)
-        self.node = next(node for node in self.nodes if node.kind == "product")
-        self.last = len(self.shape) - 1
-        self.scalars, self.operand = self.node.args
-        # A tile's rows lie along a dimension over which the vector operand repeats.
-        repeats = [dim for dim in range(self.last) if not self.operand.strides[dim]]
-        self.down = max(repeats, key=lambda dim: self.shape[dim], default=None)
-        self.rows = 1 if self.down is None else self.shape[self.down]
-        self.high, self.wide = choose_tile(self.rows, math.ceil(self.shape[-1] / self.width), registers)
+        self.node = next(node for node in self.nodes if node.kind != "map")
+        self.left, self.right, *self.positions = self.node.args
+        self.dtype, self.registers = self.node.out.dtype, registers
 
-    def write(self) -> None:
-        steps = {self.last: self.wide * self.width} | ({} if self.down is None else {self.down: self.high})
-        depth = math.prod(size for size, _, _ in self.node.depth)
-        fits = depth * self.shape[-1] * self.operand.dtype.itemsize <= _CORE_CACHE_BYTES
-        dims = [dim for dim in range(self.last) if dim != self.down] + sorted(steps, reverse=not fits)
+    def only_in(self, operand: Value, other: Value) -> int | None:
+        """The longest dimension along which `operand` moves and nothing else does."""
+        fixed = (other, *self.positions)
+        dims = [
+            d for d, stride in enumerate(operand.strides) if stride and not any(x.strides[d] for x in fixed)
+        ]
+        return max(dims, key=lambda dim: self.shape[dim], default=None)
+
+    def tiles(self, *sides: tuple[int | None, int]) -> Iterator[tuple[list[Index], list[int]]]:
+        """Emits this part's share of the tiles, given two (dimension, step), the last changing fastest."""
+        code, steps = self.code, {dim: step for dim, step in sides if dim is not None}
+        dims = [dim for dim in range(len(self.shape)) if dim not in steps] + list(steps)
         counts = {dim: math.ceil(self.shape[dim] / steps.get(dim, 1)) for dim in dims}
-        code = self.code
         with code.loop(*self.share(math.prod(counts.values()))) as tile:
             indices: list[Index] = [0] * len(self.shape)
             for dim in reversed(dims):
                 indices[dim] = code.integer("mul", code.integer("urem", tile, counts[dim]), steps.get(dim, 1))
                 tile = code.integer("udiv", tile, counts[dim])
-            first_row = 0 if self.down is None else indices[self.down]
-            for rows in self.extents(first_row, self.rows, self.high):
-                for columns in self.extents(indices[-1], self.shape[-1], steps[self.last]):
-                    self.tile(indices, rows, columns)
+            for outer in self.extents(indices, *sides[0]):
+                for inner in self.extents(indices, *sides[1]):
+                    yield indices, [outer, inner]
 
-    def extents(self, start: Index, size: int, step: int) -> Iterator[int]:
+    def extents(self, indices: list[Index], dim: int | None, step: int) -> Iterator[int]:
         """Emits one branch for whole tiles and one for the tile at the edge."""
-        edge = size - size % step
-        for test, extent in (("slt", step if edge else 0), ("sge", size % step)):
+        if dim is None:
+            yield 1
+            return
+        edge = self.shape[dim] - self.shape[dim] % step
+        for test, extent in (("slt", step if edge else 0), ("sge", self.shape[dim] % step)):
             if extent:
-                with self.code.when(self.code.integer(f"icmp {test}", start, edge)):
+                with self.code.when(self.code.integer(f"icmp {test}", indices[dim], edge)):
                     yield extent
 
-    def tile(self, indices: list[Index], rows: int, columns: int) -> None:
-        code, vectors, dtype = self.code, self.vectors, self.node.out.dtype
-        kind, element = vectors.type(dtype), TYPES[dtype][2]
-        spans = [min(self.width, columns - start) for start in range(0, columns, self.width)]
-        totals = [[code.variable(kind, "zeroinitializer") for _ in spans] for _ in range(rows)]
-        self.prefetch(indices, rows, columns)
-        row_stride = 0 if self.down is None else self.scalars.strides[self.down]
+    @contextmanager
+    def depths(self, indices: list[Index], count: int) -> Iterator[tuple[str, str]]:
+        """Loops over the first `count` summed dimensions, skipping padding; gives both operands' addresses."""
+        code, positions = self.code, iter(self.positions)
+        left, right = [], []
         with ExitStack() as nest:
-            steps = [(nest.enter_context(code.loop(0, size)), a, b) for size, a, b in self.node.depth]
-            scalars = self.address(self.scalars, indices, *((k, stride) for k, stride, _ in steps))
-            line = self.address(self.operand, indices, *((k, stride) for k, _, stride in steps))
-            loaded = [
-                vectors.load(dtype, code.at(element, line, n * self.width), 1, lanes)
-                for n, lanes in enumerate(spans)
-            ]
-            for row, row_totals in enumerate(totals):
-                scalar = vectors.load(dtype, code.at(element, scalars, row * row_stride), 0, self.width)
-                for vector, total in zip(loaded, row_totals, strict=True):
-                    code.put(
-                        kind,
-                        vectors.intrinsic("fmuladd", dtype, scalar, vector, code.get(kind, total)),
-                        total,
+            for depth in self.node.depth[:count]:
+                k = at = nest.enter_context(code.loop(0, depth.size))
+                if window := depth.window:
+                    origin = next(positions)
+                    at = code.affine(
+                        origin.offset, [*zip(indices, origin.strides, strict=True), (k, window.step)]
                     )
+                    inside = code.integer("icmp ult", at, window.size * window.spacing)
+                    aligned = code.integer("icmp eq", code.integer("urem", at, window.spacing), 0)
+                    nest.enter_context(code.when(code.let(f"and i1 {inside}, {aligned}")))
+                    at = code.integer("udiv", at, window.spacing)
+                left.append((k, depth.left))
+                right.append((at, depth.right))
+            if self.node.panel:
+                # Each panel holds its columns for every step of the sum, so it starts `depth` times later.
+                right.append((indices[-1], self.node.depth[0].size - 1))
+            yield self.address(self.left, indices, *left), self.address(self.right, indices, *right)
+
+    def multiply_add(self, a: str, b: str, total: str) -> None:
+        kind = self.vectors.type(self.dtype)
+        self.code.put(
+            kind, self.vectors.intrinsic("fmuladd", self.dtype, a, b, self.code.get(kind, total)), total
+        )
+
+    def load(self, pointer: str, offset: int, stride: int, lanes: int) -> str:
+        return self.vectors.load(
+            self.dtype, self.code.at(TYPES[self.dtype][2], pointer, offset), stride, lanes
+        )
+
+    def totals(self, rows: int, columns: int) -> list[list[str]]:
+        kind = self.vectors.type(self.dtype)
+        return [[self.code.variable(kind, "zeroinitializer") for _ in range(columns)] for _ in range(rows)]
+
+    def fetch(self, pointer: str, locality: int) -> None:
+        self.code.call(
+            "void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", locality), ("i32", 1)
+        )
+
+
+class Product(Tiled):
+    """The left operand is read an element at a time, the right in vectors. Fused map nodes finish each tile."""
+
+    def write(self) -> None:
+        last, self.down = len(self.shape) - 1, self.only_in(self.left, self.right)
+        rows, vectors = (
+            1 if self.down is None else self.shape[self.down],
+            math.ceil(self.shape[-1] / self.width),
+        )
+        high, wide = choose_tile(rows, vectors, self.registers, self.node.panel // self.width)
+        sides = [(self.down, high), (last, wide * self.width)]
+        depth = math.prod(depth.size for depth in self.node.depth)
+        # While the right operand fits a core's own cache, results are written row after row.
+        by_rows = depth * self.shape[-1] * self.dtype.itemsize <= CORE_CACHE_BYTES
+        for indices, sizes in self.tiles(*(sides if by_rows else sides[::-1])):
+            self.tile(indices, *(sizes if by_rows else sizes[::-1]))
+
+    def tile(self, indices: list[Index], rows: int, columns: int) -> None:
+        code, kind = self.code, self.vectors.type(self.dtype)
+        spans = [min(self.width, columns - start) for start in range(0, columns, self.width)]
+        totals = self.totals(rows, len(spans))
+        self.prefetch(indices, rows, columns)
+        row_stride = 0 if self.down is None else self.left.strides[self.down]
+        with self.depths(indices, len(self.node.depth)) as (scalars, line):
+            loaded = [self.load(line, n * self.width, 1, lanes) for n, lanes in enumerate(spans)]
+            for ahead in range(0, self.node.panel * self.dtype.itemsize, CACHE_LINE):
+                self.fetch(code.at("i8", line, _PREFETCH_BYTES + ahead), 3)
+            for row, row_totals in enumerate(totals):
+                scalar = self.load(scalars, row * row_stride, 0, self.width)
+                for vector, total in zip(loaded, row_totals, strict=True):
+                    self.multiply_add(scalar, vector, total)
         # Passing the tile through the stack keeps the fused nodes' code to one copy.
         spill = code.variable(f"[{rows * len(spans)} x {kind}]")
         for place, total in enumerate(itertools.chain(*totals)):
@@ -105,9 +144,8 @@ class Product(Nest):
             for column, lanes in self.chunks(columns):
                 here[-1] = code.integer("add", indices[-1], column)
                 place = code.affine(0, [(row, len(spans) * self.width), (column, 1)])
-                self.elements(
-                    here, lanes, {self.node.out.buffer: code.get(kind, code.at(element, spill, place))}
-                )
+                value = code.get(kind, code.at(TYPES[self.dtype][2], spill, place))
+                self.elements(here, lanes, {self.node.out.buffer: value})
 
     def prefetch(self, indices: list[Index], rows: int, columns: int) -> None:
         """Ask for the tensors that the fused nodes will touch, so that they arrive during the product."""
@@ -120,7 +158,44 @@ class Product(Nest):
         with self.code.loop(0, rows) as row:
             for x in streams.values():
                 for column in range(0, columns, CACHE_LINE // x.dtype.itemsize):
-                    pointer = self.address(x, indices, (row, x.strides[self.down]), (column, x.strides[-1]))
-                    self.code.call(
-                        "void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1)
+                    self.fetch(
+                        self.address(x, indices, (row, x.strides[self.down]), (column, x.strides[-1])), 2
                     )
+
+
+class Dots(Tiled):
+    """Both operands are read in vectors, along the last summed dimension: a convolution's weight gradient."""
+
+    def write(self) -> None:
+        down, across = self.only_in(self.left, self.right), self.only_in(self.right, self.left)
+        sizes = [1 if dim is None else self.shape[dim] for dim in (down, across)]
+        strides = [
+            (0, 0) if d is None else (x.strides[d], self.node.out.strides[d])
+            for d, x in ((down, self.left), (across, self.right))
+        ]
+
+        def loads_and_steps(tile: tuple[int, int]) -> float:
+            return math.prod(math.ceil(n / t) for n, t in zip(sizes, tile, strict=True)) * max(
+                sum(tile), tile[0] * tile[1] / 2, 4
+            )
+
+        options = itertools.product(*(range(1, min(size, 12) + 1) for size in sizes))
+        high, wide = min(
+            (t for t in options if t[0] * t[1] + t[1] + 1 <= self.registers), key=loads_and_steps
+        )
+        for indices, (rows, columns) in self.tiles((down, high), (across, wide)):
+            totals = self.totals(rows, columns)
+            with self.depths(indices, len(self.node.depth) - 1) as pointers:
+                for start, lanes in self.chunks(self.node.depth[-1].size):
+                    left, right = (self.code.at(TYPES[self.dtype][2], pointer, start) for pointer in pointers)
+                    loaded = [self.load(right, column * strides[1][0], 1, lanes) for column in range(columns)]
+                    for row, row_totals in enumerate(totals):
+                        vector = self.load(left, row * strides[0][0], 1, lanes)
+                        for other, total in zip(loaded, row_totals, strict=True):
+                            self.multiply_add(vector, other, total)
+            for row, column in itertools.product(range(rows), range(columns)):
+                total = self.code.get(self.vectors.type(self.dtype), totals[row][column])
+                pointer = self.address(self.node.out, indices, (row, strides[0][1]), (column, strides[1][1]))
+                self.vectors.store(
+                    self.dtype, self.vectors.across_lanes("add", self.dtype, total), pointer, 0, 1
+                )

@@ -1,0 +1,1 @@
+"""`scan`: a recurrent cell over a sequence, compiled one step at a time and repeated natively."""

@@ -1,0 +1,46 @@
+"""The loop that `scan` stands for."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def members_of(state: Any) -> list[Any]:
+    return (
+        [leaf for part in state for leaf in members_of(part)] if isinstance(state, tuple | list) else [state]
+    )
+
+
+def shapes_of(state: Any) -> str:
+    if isinstance(state, tuple | list):
+        return f"({', '.join(map(shapes_of, state))})"
+    return f"{list(state.shape)}" if isinstance(state, Tensor) else type(state).__name__
+
+
+def first_step(cell: Any, x: Tensor, state: Any) -> Any:
+    try:
+        new = cell(x, state)
+    except (RuntimeError, ValueError) as error:
+        if not any(word in str(error) for word in ("shape", "size", "dimension")):
+            raise
+        shapes = (
+            f"x of shape {shapes_of(x)} (one step of xs, which has time first) and state {shapes_of(state)}"
+        )
+        raise ValueError(f"the cell does not accept {shapes}: {error}") from error
+    tensors = members_of(new) and all(isinstance(member, Tensor) for member in members_of(new))
+    if not tensors or (state is not None and shapes_of(new) != shapes_of(state)):
+        raise ValueError(
+            f"the cell must return its new state, shaped like the old: given x of shape {shapes_of(x)} "
+            f"and state {shapes_of(state)}, it returned {shapes_of(new)}"
+        )
+    return new
+
+
+def plain_loop(cell: Any, xs: Tensor, state: Any) -> tuple[Tensor, Any]:
+    outputs: list[Tensor] = []
+    # Unbinding keeps the backward pass linear in the length; indexing each step would not.
+    for x in xs.unbind(0):
+        state = cell(x, state) if outputs else first_step(cell, x, state)
+        outputs.append(members_of(state)[0])
+    return torch.stack(outputs), state

@@ -1,0 +1,90 @@
+"""A compiled program that runs many passes a call, moving along its tensors."""
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from speedgap.engine.arena import Arena
+from speedgap.engine.capture.calls import Calls
+from speedgap.engine.capture.trial import trial
+from speedgap.engine.compiler.fusion import fuse
+from speedgap.engine.compiler.lowering import Handover, Lowerer
+from speedgap.engine.compiler.program import PASSES, Compiler
+from speedgap.engine.trace import Block, Export, Trace, Unsupported
+
+Track = tuple[int, int]  # where a tensor starts, and how many bytes it moves each pass
+_STAGE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+_TRIAL_PASSES = 12
+
+
+class Repeated:
+    def __init__(self, trace: Trace, tracked: Sequence[Block], steady: Sequence[Block], name: str) -> None:
+        """Each call gives a track for each of `tracked`, then an address or a number for each of `steady`."""
+        lowered = Lowerer(trace, moving=set(tracked)).run()
+        for step in lowered.steps:
+            if isinstance(step, Handover):
+                what = (
+                    ".item()" if isinstance(step.event, Export) else step.event.target.overloadpacket.__name__
+                )
+                raise Unsupported(f"it uses {what}, which has no compiled form")
+        compiler = Compiler(lowered, fuse(lowered), name)
+        self.kernels, self.buffers = (
+            len(compiler.names),
+            [lowered.buffers[block] for block in (*tracked, *steady)],
+        )
+        self.constants = {
+            b: block.tensor for block, b in lowered.buffers.items() if block.origin == "constant"
+        }
+        # Passes that stay in place, on copies, are enough to compare thread counts.
+        copies = [
+            b.tensor.detach().new_empty(b.geometry.end).fill_(1) if b.origin == "input" else None
+            for b in (*tracked, *steady)
+        ]
+        tracks = [(copy.data_ptr(), 0) if copy is not None else 1 for copy in copies]
+        timed = []
+        for threads in (counts := compiler.thread_counts()):
+            self._use(arena := Arena(compiler.program(threads)))
+            timed.append(
+                (min(self._time(tracks) for _ in range(3)) if len(counts) > 1 else 0, threads, arena)
+            )
+        _, self.threads, arena = min(timed)
+        self._use(arena)
+
+    def _use(self, arena: Arena) -> None:
+        self.arena, self.table, entries = arena, arena.table.data, arena.program.entries
+        self.stages = [_STAGE(address) for _, address in sorted(arena.program.stages.items())]
+        self.places = [entries[b] if b.kind == "bound" else arena.cell(b) for b in self.buffers]
+        for buffer, tensor in self.constants.items():
+            self.table[entries[buffer]] = tensor.data_ptr()
+
+    def _time(self, tracks: list[Any]) -> float:
+        start = time.perf_counter()
+        self.run(_TRIAL_PASSES, tracks)
+        return time.perf_counter() - start
+
+    def run(self, passes: int, tracks: Sequence[Any]) -> bool:
+        """Returns whether every pass met the cell's assumptions. A number stands in for a scalar's track."""
+        table = self.table
+        table[PASSES] = passes
+        for place, track in zip(self.places, tracks, strict=True):
+            if type(place) is int:
+                table[place], table[place + 1] = track
+            else:
+                place[0] = track  # type: ignore[index]
+        return not passes or all(stage(self.arena.table_address) for stage in self.stages)
+
+
+def repeated(function: Callable[..., object], *tensors: torch.Tensor, steady: int, name: str) -> Repeated:
+    """Compile a function that works in place. Its last `steady` tensors are the same on every pass."""
+    blocks: list[Block] = []
+
+    def body(calls: Calls) -> None:
+        blocks.extend(calls.host.tensors.add_input(tensor, "") for tensor in tensors)
+        with torch.no_grad():
+            function(*tensors)
+
+    trace, split = trial(body), len(tensors) - steady
+    return Repeated(trace, blocks[:split], blocks[split:], name)

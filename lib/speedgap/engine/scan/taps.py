@@ -1,0 +1,164 @@
+"""Finds a cell's products with its weights, and takes out of the loop what need not be in it.
+
+A product's input is split where it was concatenated. The part that comes straight from `x` is computed for
+the whole sequence beforehand; no weight gradient is computed in the loop at all.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from speedgap.engine.capture.heap import Heap
+from speedgap.engine.capture.tensors import Tensors
+from speedgap.engine.trace import Block, Geometry
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of a product: the rows in slot `source`, times a matrix that lies in input `weight`."""
+
+    source: int
+    hoisted: bool
+    weight: Block
+    matrix: Geometry  # (in, out)
+    to_weight: bool  # whether gradients flow there
+    to_source: bool
+
+
+@dataclass
+class Tap:
+    """One product. Slot `result` keeps its value for every step."""
+
+    result: int
+    pieces: list[Piece] = field(default_factory=list)
+
+
+class _Recalled(torch.autograd.Function):
+    """A product whose value was kept. Gradients go to it, and on to its recurrent inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, kept: Tensor, matrices: list[Tensor], *_: Tensor) -> Tensor:
+        ctx.matrices = matrices
+        return kept.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        wanted = zip(ctx.matrices, ctx.needs_input_grad[2:], strict=True)
+        return grad, None, *(grad @ matrix.T if needed else None for matrix, needed in wanted)
+
+
+class CellTensors(Tensors):
+    """`slots` holds one step of each sequence: x, the state, then what the taps add."""
+
+    def __init__(self, heap: Heap, slots: list[Tensor], backward: bool) -> None:
+        super().__init__(heap)
+        self.slots, self.backward = slots, backward
+        self.blocks = [self.recorder.add_input(slot, "") for slot in slots]
+        self.taps: list[Tap] = []
+        self.joined: dict[int, tuple[list[Tensor], list[int]]] = {}
+
+    def add_slot(self, value: Tensor) -> int:
+        self.slots.append(value)
+        self.blocks.append(self.recorder.add_input(value, ""))
+        return len(self.slots) - 1
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
+        if name in _STOCK_CELLS:
+            return _STOCK_CELLS[name](self, *self.host.fix(list(args)))
+        product = None
+        if name == "linear":
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            product = given["input"], given["weight"].t(), given.get("bias")
+        elif name in ("mm", "matmul", "addmm") and not kwargs:
+            product = (*args[1:], args[0]) if name == "addmm" else (*args, None)
+        if product and self.is_weight(product[1], product[0]):
+            return self.tapped(*product[:2]) if product[2] is None else self.tapped(*product[:2]) + product[2]
+        result = super().call(function, args, kwargs, name)
+        if name in ("cat", "concat", "concatenate", "hstack"):
+            parts = [result, *self.host.fix(args[0] if args else kwargs["tensors"])]
+            if all(part.shape[:-1] == result.shape[:-1] and part.dtype == result.dtype for part in parts):
+                self.joined[id(result)] = parts, self.versions(parts)
+        return result
+
+    def versions(self, tensors: list[Tensor]) -> list[int]:
+        return [self.recorder.writes[self.recorder.view(tensor).block] for tensor in tensors]
+
+    def is_weight(self, matrix: Any, rows: Any) -> bool:
+        if not (isinstance(matrix, Tensor) and isinstance(rows, Tensor) and matrix.ndim == 2 and rows.ndim):
+            return False
+        view = self.recorder.view(matrix)
+        fits = rows.shape[-1] == len(matrix) and rows.dtype == matrix.dtype and matrix.is_floating_point()
+        own = view.block.origin == "input" and view.block not in self.blocks and view.block.geometry.dense
+        return fits and own and all(view.geometry.strides) and rows.numel() > 0
+
+    def tapped(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        (_, *parts), versions = self.joined.get(id(rows), ([rows, rows], []))
+        if versions != self.versions([rows, *parts]) or sum(part.shape[-1] for part in parts) != len(matrix):
+            parts = [rows]
+        pieces, recurrent = [], []
+        with self.recorder.paused(), torch.no_grad():
+            value = (rows @ matrix).contiguous()
+        flows = torch.is_grad_enabled()
+        for part, share in zip(parts, matrix.split([part.shape[-1] for part in parts]), strict=True):
+            source, weight = self.slot_of(part), self.recorder.view(share)
+            facts = (
+                weight.block,
+                weight.geometry,
+                flows and matrix.requires_grad,
+                flows and part.requires_grad,
+            )
+            pieces.append(Piece(source, source == 0, *facts))
+            recurrent += [(part, share.detach())] * (source != 0)
+        if self.backward:
+            self.taps.append(Tap(self.add_slot(value.requires_grad_()), pieces))
+            return _Recalled.apply(value, [share for _, share in recurrent], *(part for part, _ in recurrent))
+        self.taps.append(Tap(self.add_slot(value), pieces))
+        with torch.no_grad():
+            terms = [part @ share for part, share in recurrent] + [value] * (len(recurrent) < len(pieces))
+            total = sum(terms[1:], terms[0])
+            if recurrent:
+                value.copy_(total)
+        return total.clone().requires_grad_(flows and (rows.requires_grad or matrix.requires_grad)).clone()
+
+    def slot_of(self, part: Tensor) -> int:
+        """The slot that holds these rows for every step, made now if there is none."""
+        block = self.recorder.view(part).block
+        if block in self.blocks and part.is_contiguous() and part.numel() == block.geometry.numel:
+            return self.blocks.index(block)
+        with self.recorder.paused():
+            slot = self.add_slot(torch.zeros(part.shape, dtype=part.dtype))
+        if not self.backward:
+            self.slots[slot].copy_(part.detach())
+        return slot
+
+    def linear(self, *args: Any) -> Tensor:
+        return self.call(F.linear, args, {}, "linear")
+
+
+def _lstm(tensors: CellTensors, x: Tensor, state: Any, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> Any:
+    i, f, g, o = (tensors.linear(x, w_x, b_x) + tensors.linear(state[0], w_h, b_h)).chunk(4, -1)
+    c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def _gru(tensors: CellTensors, x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> Tensor:
+    ours, theirs = tensors.linear(x, w_x, b_x).chunk(3, -1), tensors.linear(h, w_h, b_h).chunk(3, -1)
+    reset, keep = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
+    new = (ours[2] + reset * theirs[2]).tanh()
+    return new + keep * (h - new)
+
+
+def _plain(activation: Any) -> Any:
+    return lambda t, x, h, w_x, w_h, b_x, b_h: activation(t.linear(x, w_x, b_x) + t.linear(h, w_h, b_h))
+
+
+# PyTorch's own cells are single calls into C++, where their products cannot be seen.
+_STOCK_CELLS = {
+    "lstm_cell": _lstm,
+    "gru_cell": _gru,
+    "rnn_tanh_cell": _plain(torch.tanh),
+    "rnn_relu_cell": _plain(torch.relu),
+}
