@@ -16,8 +16,8 @@ import jax
 import torch
 
 from benchmarks import anything_else, convolutions, forwards, posts, recurrent, small_steps, trainers
-from speedgap import check_equal, compare
-from speedgap.display import Table, duration, significant
+from speedgap import check_equal, compare, scan
+from speedgap.display import Table, duration, quantity, significant
 from speedgap.report.pages import replace_between_marks
 from speedgap.timing.machine import describe_machine
 
@@ -126,25 +126,44 @@ def measure(target, results):
     )
 
 
-def startup_rows(step, limits):
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"SPEEDGAP_CACHE": cache, "NUMBA_CACHE_DIR": cache}
-        for kind, limit in zip(("cold", "from the cache"), limits, strict=True):
-            seconds = float(
-                subprocess.check_output([sys.executable, "-m", "benchmarks.startup", step], env=environment)
-            )
-            name = f"Start-up of the {step.replace('_', ' ').replace('ddqn', 'DDQN')}, {kind}"
-            yield (
-                name,
-                "",
-                duration(seconds),
-                "",
-                "",
-                "",
-                f"{limit} s",
-                "",
-                "met" if seconds <= limit else "MISSED",
-            )
+def isolated(figure, argument, **environment):
+    command = [sys.executable, "-m", "benchmarks.isolated", figure, str(argument)]
+    return float(subprocess.check_output(command, env=os.environ | environment))
+
+
+def limit_row(name, eager, ours, must, met):
+    return name, eager, ours, "", "", "", must, "", "met" if met else "MISSED"
+
+
+def startup_rows():
+    for step, limits in STARTUPS.items():
+        with tempfile.TemporaryDirectory() as cache:
+            for kind, limit in zip(("cold", "from the cache"), limits, strict=True):
+                seconds = isolated("seconds_to_start", step, SPEEDGAP_CACHE=cache, NUMBA_CACHE_DIR=cache)
+                name = f"Start-up of the {step.replace('_', ' ').replace('ddqn', 'DDQN')}, {kind}"
+                yield limit_row(name, "", duration(seconds), f"{limit} s", seconds <= limit)
+
+
+def memory_rows():
+    eager, steady, choosing = (
+        isolated("autoencoder_memory", mode) for mode in ("eager", "steady", "choosing")
+    )
+    yield limit_row(
+        "Question 4, peak memory", quantity(eager, "B"), quantity(steady, "B"), "eager's", steady <= eager
+    )
+    yield "Question 4, peak memory while choosing", "", quantity(choosing, "B"), *[""] * 6
+    short, long = (isolated("scan_memory", length) for length in (100, 1000))
+    growth = f"{quantity(short, 'B')} to {quantity(long, 'B')}"
+    yield limit_row("Question 3, memory from 100 to 1,000 steps", "", growth, "linear", long < 12 * short)
+    times = compare({str(n): recurrent.looped(scan, n) for n in (100, 1000)}, rounds=5)
+    growth = " to ".join(duration(timing.median) for timing in times.timings)
+    yield limit_row(
+        "Question 3, time from 100 to 1,000 steps",
+        "",
+        growth,
+        "linear",
+        times.speedup("100", "1000").estimate < 12,
+    )
 
 
 def main(words):
@@ -168,8 +187,7 @@ def main(words):
                         verdict(mean, *bar),
                     )
                 )
-    if chosen("start-up"):
-        rows += [row for step, limits in STARTUPS.items() for row in startup_rows(step, limits)]
+    rows += [*(startup_rows() if chosen("start-up") else ()), *(memory_rows() if chosen("memory") else ())]
     machine = describe_machine(torch.get_num_threads())
     note = f"{machine.label}; {', '.join(f'{name} {version}' for name, version in machine.versions.items())}."
     print(f"\n{Table(HEADER, rows, [note])}")

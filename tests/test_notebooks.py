@@ -49,8 +49,10 @@ def test_notebook(notebook, tmp_path):
             assert timing.status in ({"wrong"} if timing.name in WRONG_ON_PURPOSE else allowed), (key, timing)
             assert len(timing.samples) >= 3
     assert all((folder / f"{key}.png").stat().st_size > 5000 for key in ("ladder", "profile", "sweep"))
+    assert "speedgap" in {timing.framework for timing in record.ladders["ladder"].timings}
+    assert "runs eagerly, because it" not in page and "compiler failed" not in page
     assert all("GPU" in what for what in record.left_out)
-    assert record.answer.gain.estimate > 0 and record.machine.label in page
+    assert record.answer.best.seconds <= record.answer.stock.seconds and record.machine.label in page
     assert "Run all cells" not in page and "could not be compared" not in page
     assert not re.search(r"<(script|link|img|iframe)[^>]*(src|href)=\"(?!data:)", page)
     assert str(tmp_path) not in page and str(tmp_path) not in (folder / FILE_NAME).read_text()

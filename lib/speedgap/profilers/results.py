@@ -76,6 +76,8 @@ class Profile(ShownAsTable):
             f"{significant(self.overhead)}×: {duration(self.profiled_seconds)} a call with it, "
             f"{duration(self.plain_seconds)} without."
         )
+        if self.overhead > 2:
+            note += " That is enough to distort the shares."
         if self.self_seconds > 1.1 * self.profiled_seconds:
             note += " Self times are summed over threads, so they exceed the call's."
         return Table(("Where", "Calls", "Self time", "Share", "With callees"), lines, [note])

@@ -21,6 +21,7 @@ from speedgap.timing.results import Comparison, Timing
 # Okabe and Ito's palette, which survives colour blindness.
 _COLOURS = {
     "PyTorch": "#D55E00",
+    "speedgap": "#332288",
     "TensorFlow": "#E69F00",
     "NumPy": "#0072B2",
     "JAX": "#009E73",
@@ -52,7 +53,11 @@ def _label_times(axis: matplotlib.axis.Axis) -> None:
 def draw_ladder(ladder: Comparison) -> Axes:
     baseline = ladder.timings[0]
     timed = [timing for timing in ladder.timings if timing.samples]
-    title = versus(ladder, best_fix(ladder).name, mark="") if baseline.eligible else "The baseline failed"
+    title = (
+        versus(ladder, best_fix(ladder, stock=False).name, mark="")
+        if baseline.eligible
+        else "The baseline failed"
+    )
     axes = _axes(1.5 + 0.3 * len(ladder.timings), title)
     # One very slow variant must not flatten the others: its bar is cut, and its label has the time.
     medians = [timing.median for timing in timed] or [1.0]

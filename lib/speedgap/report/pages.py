@@ -73,16 +73,18 @@ def results_table(records: Sequence[Record]) -> str:
             "",
             f"On {text(label)}:",
             "",
-            "| Question | Cause | Fix | Gain | Against the fastest peer |",
+            "| Question | Cause | With stock PyTorch | Best fix |",
+            "|---|---|---|---|",
         ]
-        lines.append("|---|---|---|---|---|")
         for record in group:
             if answer := record.answer:
                 link = f"[{text(record.title)}](notebooks/{record.name}.ipynb)"
-                gain = f"**{significant(answer.gain.estimate)}×**, to {duration(answer.after)}"
-                gain += " (busy machine)" if answer.busy else ""
-                cells = (link, text(answer.cause), text(answer.fix), gain, text(answer.rival))
-                lines.append(f"| {' | '.join(cells)} |")
+                stock, best = (
+                    f"**{significant(fix.gain.estimate)}×**: {text(fix.changes)}"
+                    for fix in (answer.stock, answer.best)
+                )
+                best += f". {text(answer.rival)}{' (on a busy machine)' * answer.busy}"
+                lines.append(f"| {link} | {text(answer.cause)} | {stock} | {best} |")
     return "\n".join([*lines, "", ""])
 
 

@@ -9,7 +9,7 @@ from speedgap.display import duration
 from speedgap.report.records import Sweep
 from speedgap.timing.results import Comparison, Timing
 
-HOME = "PyTorch"
+HOME, OURS = "PyTorch", "speedgap"
 # A smaller gain is not worth a reader's edit, even when it is real.
 _WORTHWHILE = 1.05
 
@@ -40,14 +40,15 @@ def flip_summary(sweep: Sweep) -> str:
     return f"On this machine, {sweep.verdict()}. {change}"
 
 
-def best_fix(ladder: Comparison) -> Timing:
-    """The fastest PyTorch variant that keeps the results and descends from the baseline."""
-    baseline = ladder.timings[0]
-    return next((t for t in ladder.ranking(HOME) if lineage(ladder, t)[0] is baseline), baseline)
+def best_fix(ladder: Comparison, *, stock: bool = True) -> Timing:
+    """The fastest variant that keeps the results and descends from the baseline, by stock means or by any."""
+    baseline, allowed = ladder.timings[0], (HOME,) if stock else (HOME, OURS)
+    fixes = (t for t in ladder.ranking() if t.framework in allowed and lineage(ladder, t)[0] is baseline)
+    return next(fixes, baseline)
 
 
 def fastest_peer(ladder: Comparison) -> Timing | None:
-    return next((timing for timing in ladder.ranking() if timing.framework != HOME), None)
+    return next((timing for timing in ladder.ranking() if timing.framework not in (HOME, OURS)), None)
 
 
 def lineage(ladder: Comparison, timing: Timing) -> list[Timing]:
@@ -60,15 +61,15 @@ def _worthwhile(ladder: Comparison, timing: Timing) -> bool:
     return bool(gain and gain.faster and gain.estimate >= _WORTHWHILE)
 
 
-def helpful_rungs(ladder: Comparison) -> list[str]:
-    """The changes on the way to the best fix that were worth making."""
-    return [t.name for t in lineage(ladder, best_fix(ladder))[1:] if _worthwhile(ladder, t)]
+def helpful_rungs(ladder: Comparison, top: Timing) -> list[str]:
+    """The changes on the way to `top` that were worth making."""
+    return [t.name for t in lineage(ladder, top)[1:] if _worthwhile(ladder, t)]
 
 
-def standing(ladder: Comparison) -> str:
-    """How the best fix stands against the fastest peer."""
+def standing(ladder: Comparison, name: str | None = None) -> str:
+    """How a variant, by default the best stock fix, stands against the fastest peer."""
     peer = fastest_peer(ladder)
-    ratio = peer and ladder.ratio(best_fix(ladder).name, peer.name)
+    ratio = peer and ladder.ratio(name or best_fix(ladder).name, peer.name)
     return f"{ratio.words()} {peer.name}" if peer and ratio else "no peer was measured"
 
 

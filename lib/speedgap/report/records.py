@@ -59,13 +59,19 @@ class Sweep:
 
 
 @dataclass(frozen=True)
+class Fix:
+    changes: str
+    gain: Ratio
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Answer:
     cause: str
-    fix: str
-    gain: Ratio
     before: float
-    after: float
-    rival: str  # how the fix stands against the fastest peer
+    stock: Fix  # the best that PyTorch alone offers
+    best: Fix
+    rival: str  # how the best fix stands against the fastest peer
     busy: bool = False
 
 

@@ -25,6 +25,7 @@ from speedgap.report.records import (
     FILE_NAME,
     OUTPUT_VARIABLE,
     Answer,
+    Fix,
     Record,
     Sweep,
     save_record,
@@ -33,7 +34,7 @@ from speedgap.timing.ceilings import measure_ceilings
 from speedgap.timing.compare import compare
 from speedgap.timing.machine import describe_machine
 from speedgap.timing.results import Comparison
-from speedgap.timing.variant import Entry
+from speedgap.timing.variant import Entry, Variant
 
 _PEER_MODULES = {
     "TensorFlow": ("tensorflow",),
@@ -41,6 +42,11 @@ _PEER_MODULES = {
     "JAX": ("jax", "optax"),
     "ONNX Runtime": ("onnx", "onnxruntime"),
 }
+
+
+def ours(variant: Variant, rung: str) -> Variant:
+    """Mark a variant as using speedgap's own engine, on top of `rung`."""
+    return replace(variant, framework=prose.OURS, builds_on=rung)
 
 
 def say(text: str) -> None:
@@ -202,23 +208,32 @@ class Study:
 
     def conclude(self, ladder: Comparison, *, cause: str, explanation: str) -> None:
         """Put the short answer at the top, show what the run ran on, and save the record."""
-        baseline, best = ladder.timings[0], prose.best_fix(ladder)
-        fix = ", ".join(prose.helpful_rungs(ladder)) or "no single change made a measurable difference"
+        stock, best = (prose.best_fix(ladder, stock=stock) for stock in (True, False))
+        fixes = [
+            Fix(
+                ", ".join(prose.helpful_rungs(ladder, top)) or "nothing clear",
+                ladder.speedup(top.name),
+                top.median,
+            )
+            for top in (stock, best)
+        ]
         answer = Answer(
             cause,
-            fix,
-            ladder.speedup(best.name),
-            baseline.median,
-            best.median,
-            prose.standing(ladder),
+            ladder.timings[0].median,
+            fixes[0],
+            fixes[1],
+            prose.standing(ladder, best.name),
             ladder.busy,
         )
         self.record = replace(self.record, answer=answer)
         save_record(self.record, self.folder / FILE_NAME)
+        lines = [
+            f"{fix.changes}: **{fix.gain}**, from {duration(answer.before)} to {duration(fix.seconds)}"
+            for fix in fixes
+        ]
         text = (
-            f"{explanation}\n\n- **Cause:** {cause}.\n- **Fix:** {fix}.\n"
-            f"- **Gain:** {answer.gain}, from {duration(answer.before)} to {duration(answer.after)}; "
-            f"{answer.rival}.\n- **Measured on:** {self.record.machine.label}."
+            f"{explanation}\n\n- **Cause.** {cause}.\n- **With stock PyTorch.** {lines[0]}.\n"
+            f"- **Best fix.** {lines[1]}; {answer.rival}.\n- **Measured on** {self.record.machine.label}."
         )
         if self._short_answer:
             self._short_answer.update(Markdown(f"{text}\n\n{ladder.busy_note() if ladder.busy else ''}"))

@@ -94,9 +94,9 @@ def _weight_gradient(small: Value, large: Value, taps: Shape, settings: Sequence
     height = small.shape[_SPACE]
     # Every tap and tile passes over the same pixels, so take bands of rows that fit a core's cache.
     row_bytes = (small.numel + large.numel) * small.dtype.itemsize / small.shape[_BLOCK] / height
-    band = max(
-        n for n in range(1, height + 1) if height % n == 0 and (n == 1 or n * row_bytes <= CORE_CACHE_BYTES)
-    )
+    # A tile with very few channels on one side is bound by its loads, which then must hit the first level.
+    room = CORE_CACHE_BYTES // (10 if min(small.shape[_CHANNEL], large.shape[_CHANNEL]) < 3 else 1)
+    band = max(n for n in range(1, height + 1) if height % n == 0 and (n == 1 or n * row_bytes <= room))
     shape = (small.shape[_BLOCK], height // band, *taps, small.shape[_CHANNEL], large.shape[_CHANNEL])
     depths, positions, still = [], [], (0,) * len(taps)
     for axis, (stride, padding, dilation) in enumerate(zip(*settings, strict=True)):

@@ -360,7 +360,7 @@ class Graph:
         summed = [dim for dim in value.order if dim in reduced]
         if len(summed) > 2 and value.numel > _WORTH_TWO_PASSES:
             # The first pass can be shared among threads, and walks memory in order.
-            first = summed[2:] if len(summed) > 3 else summed[1:]
+            first = summed[-2:]
             return self.reduce(op, self._reduce(op, value, first), reduced)
         return self._reduce(op, value, summed)
 

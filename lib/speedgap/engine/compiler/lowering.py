@@ -172,6 +172,8 @@ class Lowerer:
     def operation(self, operation: Operation) -> None:
         outputs = list(_flat(operation.outputs)) or list(operation.written)
         targets = outputs + [view for view in operation.written if view not in outputs]
+        if not any(view.geometry.numel for view in views_in(targets)) and not views_in(operation.args):
+            return
         marks = len(self.graph.failures)
         try:
             args, kwargs = _by_schema(operation)

@@ -78,7 +78,7 @@ def matmul(left: Value, right: Value) -> Value:
     if k == 1 or by_dots <= cost(best):
         return _by_dots(a, b)
     outer, panel = rows + columns - inner, 0
-    large = vectors.stored * left.dtype.itemsize > CORE_CACHE_BYTES
+    large = vectors.stored * left.dtype.itemsize > CORE_CACHE_BYTES / 2
     reused = vectors.buffer.steady or vectors.strides[inner] != 1 or shape[outer] >= _ROWS_WORTH_PACKING
     if large and reused and not batch and shape[inner] > 8 * lanes:
         panel = lanes * choose_tile(shape[outer], padded(shape[inner]) // lanes, graph.registers)[1]

@@ -129,6 +129,8 @@ class Product(Tiled):
             loaded = [self.load(line, n * self.width, 1, lanes) for n, lanes in enumerate(spans)]
             for ahead in range(0, self.node.panel * self.dtype.itemsize, CACHE_LINE):
                 self.fetch(code.at("i8", line, _PREFETCH_BYTES + ahead), 3)
+            if self.node.panel and row_stride == 1:  # the left operand is walked across its rows
+                self.fetch(code.at("i8", scalars, CACHE_LINE + CACHE_LINE // 2), 2)
             for row, row_totals in enumerate(totals):
                 scalar = self.load(scalars, row * row_stride, 0, self.width)
                 for vector, total in zip(loaded, row_totals, strict=True):

@@ -17,7 +17,7 @@ from speedgap.engine.trace import Block, Export, Trace, Unsupported
 
 Track = tuple[int, int]  # where a tensor starts, and how many bytes it moves each pass
 _STAGE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-_TRIAL_PASSES = 12
+_TRIALS, _TRIAL_PASSES = 6, 6
 
 
 class Repeated:
@@ -44,14 +44,10 @@ class Repeated:
             for b in (*tracked, *steady)
         ]
         tracks = [(copy.data_ptr(), 0) if copy is not None else 1 for copy in copies]
-        timed = []
-        for threads in (counts := compiler.thread_counts()):
-            self._use(arena := Arena(compiler.program(threads)))
-            timed.append(
-                (min(self._time(tracks) for _ in range(3)) if len(counts) > 1 else 0, threads, arena)
-            )
-        _, self.threads, arena = min(timed)
-        self._use(arena)
+        arenas = {threads: Arena(compiler.program(threads)) for threads in compiler.thread_counts()}
+        trials = list(arenas) * _TRIALS if len(arenas) > 1 else []
+        self.threads = min(trials, key=lambda threads: self._time(arenas[threads], tracks), default=1)
+        self._use(arenas[self.threads])
 
     def _use(self, arena: Arena) -> None:
         self.arena, self.table, entries = arena, arena.table.data, arena.program.entries
@@ -60,7 +56,9 @@ class Repeated:
         for buffer, tensor in self.constants.items():
             self.table[entries[buffer]] = tensor.data_ptr()
 
-    def _time(self, tracks: list[Any]) -> float:
+    def _time(self, arena: Arena, tracks: list[Any]) -> float:
+        self._use(arena)
+        self.run(2, tracks)
         start = time.perf_counter()
         self.run(_TRIAL_PASSES, tracks)
         return time.perf_counter() - start

@@ -19,7 +19,7 @@ from speedgap.engine.scan.taps import Piece
 
 # Whole-sequence products take this many rows a pass, so that no length is compiled in. A weight
 # gradient takes the larger number while it can, since each of its passes rewrites the whole gradient.
-_ROWS, _MANY_ROWS = 48, 240
+_ROWS, _MANY_ROWS = 48, 192
 
 
 class Sequences:
@@ -81,6 +81,11 @@ def _backwards(track: Track, length: int) -> Track:
     return _at(track, length - 1)[0], -track[1]
 
 
+def _add_weight_gradient(rows: Tensor, grad: Tensor, total: Tensor) -> Tensor:
+    """A product that is laid out like the total is added to it tile by tile."""
+    return total.add_(rows.T @ grad) if total.stride(1) == 1 else total.T.add_(grad.T @ rows)
+
+
 class WholeProduct:
     """One piece's products over all steps: its value if it is hoisted, and its gradients."""
 
@@ -134,9 +139,7 @@ class CompiledCell:
             for piece in tap.pieces if tap.result in step.gradient_of else ():
                 product = WholeProduct(piece, step, tap.result, name)
                 if piece.to_weight:
-                    programs = [
-                        product.compile(lambda x, g, w: w.add_(x.T @ g), n, 0) for n in (_MANY_ROWS, _ROWS)
-                    ]
+                    programs = [product.compile(_add_weight_gradient, n, 0) for n in (_MANY_ROWS, _ROWS)]
                     self.to_weights.append((product, *programs))
                 if piece.hoisted and piece.to_source:
                     self.to_inputs.append(

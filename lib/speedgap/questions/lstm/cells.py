@@ -38,6 +38,8 @@ class LayerNormCell(nn.Module):
         super().__init__()
         self.from_x, self.from_h = (nn.Linear(size, 4 * hidden, bias=False) for size in (inputs, hidden))
         self.norm_x, self.norm_h, self.norm_c = (nn.LayerNorm(n * hidden) for n in (4, 4, 1))
+        # At full gain the recurrence is chaotic, and rounding errors grow a hundredfold over a sequence.
+        nn.init.constant_(self.norm_h.weight, 0.1)
 
     def forward(self, x: Tensor, state: State) -> State:
         h, c = state

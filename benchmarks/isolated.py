@@ -1,0 +1,52 @@
+"""Figures that need a process of their own: prints the one that its arguments name."""
+
+import re
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+import speedgap
+from benchmarks import posts
+from speedgap.questions import lstm
+
+
+def seconds_to_start(step):
+    """The first five accelerated calls, loading the engine included."""
+    getattr(posts, step)().call()  # PyTorch's own first-call costs are not the engine's
+    start = time.perf_counter()
+    call = getattr(posts, step)(speedgap.accelerate).call
+    for _ in range(5):
+        call()
+    return time.perf_counter() - start
+
+
+def peak_growth(warm_up, call, calls):
+    """The most memory that `calls` calls hold at once, above what the process had before any."""
+    before = psutil.Process().memory_info().rss
+    for _ in range(warm_up):
+        call()
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak, on Linux
+    for _ in range(calls):
+        call()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) - before
+
+
+def autoencoder_memory(mode):
+    step = posts.autoencoder_step(speedgap.accelerate if mode != "eager" else posts.unchanged)
+    return peak_growth(0 if mode == "choosing" else 4, step.call, 4)
+
+
+def scan_memory(length):
+    def step(cell, inputs):
+        sum(x.sum() for x in speedgap.scan(cell, inputs.x, (inputs.h, inputs.c))[1]).backward()
+
+    cell, short = lstm.problem(length=1)
+    step(cell, short)
+    inputs = lstm.problem(length=int(length))[1]
+    return peak_growth(0, lambda: step(cell, inputs), 2)
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]](sys.argv[2]))
