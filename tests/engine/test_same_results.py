@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 from twins import everything_in, run_twins
 
 from speedgap import accelerate
@@ -326,7 +327,8 @@ def test_an_exception_leaves_what_it_would_have(spoil, error):
             arguments = torch.randn(6, 5), torch.randint(1, 4, (6,))
             if call == 6:
                 spoil(*arguments)
-                pytest.raises(error, step, *arguments)
+                with pytest.raises(error):
+                    step(*arguments)
             else:
                 step(*arguments)
         return trainer.left()
@@ -476,3 +478,50 @@ def test_threads_can_share_one_function():
     for thread in threads:
         thread.join()
     assert not wrong
+
+
+def test_arrays_and_tensors_bound_as_defaults_are_read_afresh():
+    def program(wrap):
+        array, weight = np.ones(2), nn.Parameter(torch.ones(2), requires_grad=False)
+        f = wrap(lambda x, array=array: x * weight * float((array.T * 2)[0]))
+        results = [f(weight) for _ in range(5)]
+        array += 1
+        return results, f(weight), f(torch.zeros(2))
+
+    run_twins(program, eager_calls=4)
+
+
+def test_hand_written_descent_and_new_keys_in_order():
+    def program(wrap):
+        model, log = nn.Linear(3, 1), {}
+
+        @wrap
+        def step(x, n):
+            model.zero_grad(set_to_none=False)
+            model(x).square().mean().backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 / n * weight.grad
+            log[n], log[-n] = n, n
+
+        for n in range(1, 9):
+            step(torch.randn(4, 3), n)
+        return everything_in(model), list(log)
+
+    run_twins(program)
+
+
+def test_a_warning_is_never_dropped():
+    f = accelerate(lambda x: F.mse_loss(x, x[:, :1]))
+    for _ in range(6):
+        with pytest.warns(UserWarning, match="target size"):
+            f(torch.ones(2, 2))
+
+
+def test_a_trial_inside_a_checkpoint_leaves_it_whole():
+    def program(wrap):
+        f, x = wrap(lambda x: x.sin().exp()), torch.randn(3, requires_grad=True)
+        for _ in range(5):
+            checkpoint(f, x, use_reentrant=False).sum().backward()
+        return x.grad
+
+    run_twins(program, eager_calls=None)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -219,3 +221,16 @@ def test_a_branch_on_a_tensor_is_followed():
 def test_wrong_shapes_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         scan(*change(*problem(Cell)))
+
+
+def test_compiling_inside_a_checkpoint():
+    cell, xs, h = problem(GruCell, hidden=6)
+    assert check_equal(
+        outcome(partial(checkpoint, scan, use_reentrant=False), cell, xs, h), outcome(plain_loop, cell, xs, h)
+    )
+    assert scan.explain(cell).accelerated
+
+
+def test_a_state_that_changes_dtype_runs_plainly():
+    _, xs, h = problem(GruCell, inputs=4)
+    assert_same(lambda x, h: (x + h).tanh(), xs, h.float(), compiled=False)

@@ -120,7 +120,7 @@ class Contest:
         attempt = Attempt(call, best.name if best else EAGER, tuple(rows), spent, **self.facts)
         if best:
             best.replay.__globals__["audible"] = True
-        return best and best.replay, attempt
+        return best.replay if best else None, attempt
 
     def _time(self, run: Callable[..., Any]) -> float:
         times: list[float] = []

@@ -106,7 +106,7 @@ class Dispatcher:
         return self.function(*args, **kwargs)
 
     def note(self, attempt: Attempt) -> None:
-        """Wait longer after each failure, and once so many attempts have succeeded that none can be lasting."""
+        """Wait longer after each failure, and once so many attempts have been made that none can last."""
         self.attempts = [*self.attempts[1 - _MOST_ATTEMPTS_KEPT :], attempt]
         if attempt.chosen != EAGER and len(self.attempts) < _MOST_ATTEMPTS_KEPT:
             self.patience = _CALLS_BEFORE_CAPTURE

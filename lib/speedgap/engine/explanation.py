@@ -48,7 +48,8 @@ class Attempt:
 
     def summary(self) -> str:
         if self.obstacle:
-            return f"Call {self.call}: runs eagerly, because {self.obstacle}.{f' At {self.where}' * bool(self.where)}"
+            place = f" At {self.where}" if self.where else ""
+            return f"Call {self.call}: runs eagerly, because {self.obstacle}.{place}"
         if self.chosen == EAGER:
             return f"Call {self.call}: runs eagerly, because no compiled candidate was both right and faster."
         of_length = f" of {self.steps} steps" if self.steps else ""
@@ -57,7 +58,8 @@ class Attempt:
         )
         return (
             f"Call {self.call}: {self.operations:,} operations became {self.kernels:,} kernels, about "
-            f"{significant(self.speedup, 2)}× faster. Compiling and choosing took {duration(self.seconds_spent)}, "
+            f"{significant(self.speedup, 2)}× faster. Compiling and choosing took "
+            f"{duration(self.seconds_spent)}, "
             f"which pays off after about {self.pays_off_after:,} calls{of_length}.{others}"
         )
 

@@ -150,7 +150,7 @@ def _probe_autograd() -> tuple[int, int]:
 
 
 def describe(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its type, its item size, a count, then (index, mask, value) for each word that fixes its kind and shape."""
+    """Its type, item size, a count, then (index, mask, value) for each word of its kind and shape."""
     if tensor.ndim > INLINE_DIMS:
         return ()
     spread = [STRIDES + dim for dim, size in enumerate(tensor.shape) if size > 1]

@@ -33,9 +33,11 @@ def slot(namespace: dict[Any, Any], key: Any) -> Place:
 
 
 def sequence(items: MutableSequence[Any]) -> Place:
-    return Place(
-        f"a {type(items).__name__}", lambda: list(items), lambda saved: (items.clear(), items.extend(saved))
-    )
+    def put(saved: list[Any]) -> None:
+        items.clear()
+        items.extend(saved)
+
+    return Place(f"a {type(items).__name__}", lambda: list(items), put)
 
 
 def contents(tensor: torch.Tensor) -> Place:
@@ -112,5 +114,5 @@ class Checkpoint:
         self.saved = [(place, place.get()) for place in places]
 
     def restore(self) -> None:
-        for place, value in reversed(self.saved):
+        for place, value in self.saved:
             place.put(value)

@@ -206,7 +206,7 @@ class Linker:
             tensor = f"{name}.detach()" if holder.requires_grad else name
             if geometry == holder.geometry:
                 return tensor
-            return f"{tensor}.as_strided({geometry.shape}, {geometry.strides}, {name}.storage_offset() + {geometry.offset})"
+            return geometry.view_of(tensor, name)
 
         target = event.target
         if event.grad_enabled != torch.is_grad_enabled() and "rnn" in target.__name__:

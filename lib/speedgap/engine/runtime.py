@@ -169,7 +169,7 @@ def _acquire(plan: int, at: int) -> bool:
 
 @numba.njit
 def _apart(at: int) -> bool:
-    """Count, then (table entry, bytes, whether it is changed, its memory when last checked) for each input."""
+    """Count, then for each input: table entry, bytes, whether it is changed, memory when last checked."""
     last = 1 + 4 * _at(at, 0)
     for k in range(1, last, 4):
         start = _load(_at(at, k))

@@ -42,6 +42,10 @@ class Geometry:
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.offset + reach + 1 if self.numel else self.offset
 
+    def view_of(self, tensor: str, base: str) -> str:
+        """A host expression for these elements of `tensor`, whose block starts where `base` does."""
+        return f"{tensor}.as_strided({self.shape}, {self.strides}, {base}.storage_offset() + {self.offset})"
+
     @property
     def dense(self) -> bool:
         """Whether it uses each element of its span exactly once."""

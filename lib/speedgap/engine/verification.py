@@ -16,7 +16,7 @@ _NOISE = 1e-5
 
 
 def verify(replayed: tuple[Any, Checkpoint], real: tuple[Any, Checkpoint]) -> None:
-    """Raise `Mismatch` unless two calls from one state agree, each given as its result and the state after."""
+    """Raise `Mismatch` unless two calls from one state agree in their results and the state after."""
     grads = [value for place, value in real[1].saved if place.label == ".grad" and value is not None]
     largest = max((float(grad.abs().nan_to_num(0, 0, 0).max()) for grad in grads), default=0.0)
     _same(replayed[0], real[0], "the return value", 0.0)

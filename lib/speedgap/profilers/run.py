@@ -48,7 +48,7 @@ def profile(
     else:
         plain_seconds = time_calls(call, calls) / calls
     elapsed, rows, boxes = profiler.record(call, calls, path)
-    # A trace's records can pin the heap, so that every call's large tensors need fresh pages. Fewer calls do not.
+    # A long trace's records can pin the heap, so that every call's large tensors need fresh pages.
     while (
         tool != "cprofile"
         and not fixed

@@ -113,7 +113,7 @@ class BuiltinCalls:
         return self.pure(function, args, kwargs, always=True)
 
     def defer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Print or log once the call is sure to complete. The arguments must not be able to change meanwhile."""
+        """Print or log once the call is sure to complete, so the arguments must be unchangeable."""
         host = self.host
         values = [x for x in args if not isinstance(x, logging.Logger)]
         if not all(isinstance(concrete(x), ATOMS) or type(x) is torch.Size for x in values):

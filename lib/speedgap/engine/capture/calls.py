@@ -63,16 +63,14 @@ class Calls(Objects):
             return self.builtins.method(function.receiver, function.name, args, kwargs)
         if isinstance(function, types.MethodType):
             if self.is_outside(function):
-                self.host.pin(function.__self__), self.host.pin(function.__func__)
+                self.host.pin((function.__self__, function.__func__))
             if (result := self.builtins.draw(function, args, kwargs)) is not ABSENT:
                 return result
             return self.call(function.__func__, [function.__self__, *args], kwargs)
         if type(function) is functools.partial:
-            if self.is_outside(function):
-                self.host.pin((function.func, function.args, function.keywords))
-            return self.call(
-                function.func, [*function.args, *args], dict(self.pairs(function.keywords)) | kwargs
-            )
+            parts = function.func, function.args, function.keywords
+            inner, first, keywords = self.host.pin(parts) if self.is_outside(function) else parts
+            return self.call(inner, [*first, *args], dict(self.pairs(keywords)) | kwargs)
         if hasattr(type(function), "speedgap_original"):  # accelerated itself, and now part of a larger step
             return self.call(self.host.pin(function.speedgap_original), args, kwargs)
         if _among(function, _MAKERS, _TYPED_MAKERS):
@@ -102,7 +100,7 @@ class Calls(Objects):
         raise Unsupported(f"{name} may have side effects that cannot be repeated; call it outside the step")
 
     def python_function(self, function: types.FunctionType, args: Any, kwargs: dict[str, Any]) -> Any:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if function is nn.Module.__call__:
             return self.module(first, args[1:], kwargs)
         if function is nn.Module.__setattr__ and isinstance(args[2], ATOMS):
@@ -194,7 +192,7 @@ class Calls(Objects):
         return [*map(plain, args)], {key: plain(value) for key, value in kwargs.items()}
 
     def is_inert(self, value: Any) -> bool:
-        """Whether PyTorch can be handed `value` without running the user's code or reading unwatched state."""
+        """Whether PyTorch can take `value` without running the user's code or reading unwatched state."""
         if isinstance(value, (*ATOMS, torch.Tensor, torch.Generator, Varying, slice, type)):
             return True
         if type(value) in (dict, list) and self.is_outside(value):
@@ -272,7 +270,7 @@ class Calls(Objects):
         initialiser = self.heap.on_class(cls, "__init__")
         if issubclass(cls, nn.Module) or cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
             raise Unsupported(f"it makes a {cls.__name__}; make it outside the step")
-        if dataclasses.is_dataclass(cls) and initialiser.__code__.co_filename == "<string>":
+        if hasattr(cls, "__dataclass_fields__") and initialiser.__code__.co_filename == "<string>":
             made = [field.default_factory for field in dataclasses.fields(cls)]
             if hasattr(cls, "__post_init__") or any(f not in (dataclasses.MISSING, list, dict) for f in made):
                 raise Unsupported(f"{cls.__name__} runs code when it is made; use a plain dataclass")

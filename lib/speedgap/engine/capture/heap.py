@@ -49,7 +49,7 @@ class Heap:
                 value = host.adopt(f"{host.constant(namespace)}[{host.constant(key)}]", value)
             else:
                 self.assumptions.slots.setdefault(id(namespace), (namespace, {}))[1][key] = value
-                self.host.pin(value)
+                value = self.host.pin(value)
             self.current[id(namespace), key] = value
         return self.current[id(namespace), key]
 

@@ -103,7 +103,7 @@ class Host:
         if key not in self.trace.places:
             self.trace.places[key] = place
             with self.tensors.paused():
-                self.saved.saved.append((place, place.get()))
+                self.saved.saved.insert(0, (place, place.get()))  # undone newest first
 
     def will_draw(self, generator: Any) -> None:
         if ("stream", id(generator)) not in self.trace.places:
@@ -113,10 +113,14 @@ class Host:
     def pin(self, value: Any) -> Any:
         """Note an object that is known to be the same one on every call."""
         if isinstance(value, torch.Tensor):
-            self.tensors.add_input(value, self.constant(value), fixed=True)
+            block = self.tensors.add_input(value, self.constant(value), fixed=True)
+            if not block.fixed:
+                self.require(f"{block.name} is {self.constant(value)}")
+        elif isinstance(value, np.ndarray):  # the same array, but its contents may change
+            return Varying(value, self.constant(value))
         elif isinstance(value, tuple):
-            for item in value:
-                self.pin(item)
+            items = [self.pin(item) for item in value]
+            return make_tuple(type(value), items) if holds(items, Varying) else value
         elif not isinstance(value, ATOMS):
             self.outside[id(value)] = value
         return value
@@ -175,6 +179,7 @@ class Host:
             return slice(*bounds), f"slice(*{name})"
         cls = type(value)
         if isinstance(value, tuple) or cls is list:
+            real: Any
             pairs = [self._spell(item, keep) for item in value]
             real, name = [item for item, _ in pairs], f"({''.join(f'{name}, ' for _, name in pairs)})"
             if cls is list:
@@ -224,13 +229,7 @@ class Host:
                 return real
             if isinstance(real, tuple | list):
                 items = [self.item(value, index) for index in range(self.length(value))]
-                value = (
-                    items
-                    if isinstance(real, list)
-                    else make_tuple(type(real), items)
-                    if not isinstance(real, torch.Size)
-                    else tuple(items)
-                )
+                value = make_tuple(tuple if isinstance(real, torch.Size) else type(real), items)
             else:
                 raise Unsupported(
                     f"a {type(real).__name__} that may change between calls is used as a constant"

@@ -4,6 +4,7 @@ It follows one path. Any exception ends the trial, so `except` clauses never run
 """
 
 import ast
+import builtins
 import inspect
 import types
 from collections.abc import Iterator
@@ -218,7 +219,7 @@ class Interpreter:
         elif name in function.__code__.co_varnames and name not in function.__code__.co_names:
             value = ABSENT  # a local that has not been assigned
         elif (value := self.heap.read(function.__globals__, name)) is ABSENT:
-            value = self.heap.read(function.__builtins__, name)
+            value = self.heap.read(vars(builtins), name)
         if value is ABSENT:
             raise Unsupported(f"{name} is not defined")
         return value

@@ -132,8 +132,8 @@ class Recorder(internals.DispatchMode):
                 Result(view if whole else View(block, block.geometry), name, tensor.is_inference())
             )
         if not whole:
-            where = f"{geometry.shape}, {geometry.strides}, {name}.storage_offset() + {geometry.offset}"
-            self.trace.events.append(f"alias{len(self.results)} = {name}.detach().as_strided({where})")
+            alias = geometry.view_of(f"{name}.detach()", name)
+            self.trace.events.append(f"alias{len(self.results)} = {alias}")
             name = f"alias{len(self.results)}"
         self.results[id(tensor)] = tensor, name
         return name

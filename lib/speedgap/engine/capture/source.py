@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import linecache
+import sys
 import types
 from functools import lru_cache
 
@@ -33,6 +34,8 @@ def _parsed(text: str, flags: int) -> tuple[ast.Module, list[types.CodeType]]:
 def definition(function: types.FunctionType) -> Definition:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    if not text and code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
+        text = sys.orig_argv[sys.orig_argv.index("-c") + 1]
     if not text:
         raise Unsupported(f"the source of {code.co_name} is not available; define it in a file or a notebook")
     tree, compiled = _parsed(text, code.co_flags & __future__.annotations.compiler_flag)

@@ -118,6 +118,12 @@ class Tensors:
     def set(self, tensor: torch.Tensor, name: str, value: Any) -> None:
         if name == "grad":
             self.will_set_gradient(tensor)
+        elif (
+            name == "data"
+            and isinstance(value, torch.Tensor)
+            and self.recorder.view(value) == self.recorder.view(tensor)
+        ):
+            return  # the end of `tensor.data += ...`
         elif name != "requires_grad":
             raise Unsupported(f"it assigns to a tensor's {name}; use copy_ under no_grad")
         elif id(tensor) in self.recorder.inputs:

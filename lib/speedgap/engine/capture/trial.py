@@ -3,6 +3,7 @@
 import linecache
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,20 @@ from speedgap.engine.trace import Trace, Unsupported
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
+def unobserved() -> AbstractContextManager[Any]:
+    """Keeps a trial's saved tensors from an enclosing `checkpoint`, which counts them."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
 def trial(body: Callable[[Calls], object]) -> Trace:
     """Record what `body` does through the interpreter that it is given."""
     internals.layout()
     calls = Calls()
     try:
-        with warnings.catch_warnings():
-            # A warning is a side effect that a replay would drop.
-            warnings.simplefilter("error", UserWarning)
+        with warnings.catch_warnings(record=True, action="always") as warned, unobserved():
             _follow(calls, body)
+        if warned:
+            raise Unsupported(f"a replay would drop its warning, {warned[0].message!r}; fix what it warns of")
         return calls.host.trace
     except Exception as error:
         problem = error if isinstance(error, Unsupported) else Unsupported(f"its trial run raised {error!r}")

@@ -1,4 +1,4 @@
-"""Shows an operation its images as (blocks, batch, ...), so that a convolution's layout carries on through it."""
+"""Shows an operation its images as (blocks, batch, ...), so that a convolution's layout carries on."""
 
 from dataclasses import replace
 from typing import Any

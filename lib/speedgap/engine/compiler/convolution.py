@@ -56,7 +56,7 @@ def _position(x: Value, shape: Shape, offset: int, strides: dict[int, int]) -> V
 def _convolve(
     x: Value, weight: Value, bias: Any, shape: Shape, settings: Sequence[Shape], transposed: bool
 ) -> Value:
-    """`weight` is (out, in, ...). A transposed convolution gathers the inputs that would have scattered here."""
+    """`weight` is (out, in, ...). A transposed convolution gathers what would have scattered here."""
     (x, starts), graph = _unpadded(x), x.graph
 
     def compute(shape: Shape, corner: Sequence[int]) -> Value:
@@ -156,7 +156,7 @@ def _pool_size(
 def _taps(x: Value, size: Shape) -> list[tuple[tuple[int, int], Value]]:
     height, width = x.shape[-2] // size[0], x.shape[-1] // size[1]
     corners = itertools.product(range(size[0]), range(size[1]))
-    return [((y, k), x.narrow(-2, y, height, size[0]).narrow(-1, k, width, size[1])) for y, k in corners]  # type: ignore[misc]
+    return [((y, k), x.narrow(-2, y, height, size[0]).narrow(-1, k, width, size[1])) for y, k in corners]
 
 
 def _corners(x: Value, size: Shape, width: int) -> Value:
@@ -184,7 +184,7 @@ def max_pool(
     _: Result, x: Value, size: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool
 ) -> Any:
     size = _pool_size(x, size, stride, padding, max(dilation) > 1, ceil)
-    (_, best), *others = _taps(x, size)
+    (__, best), *others = _taps(x, size)
     place: Any = x.graph.constant(0, _corners(best, size, 1).dtype)
     for (row, column), tap in others:
         wins = (tap > best) | tap.apply("ne", tap)

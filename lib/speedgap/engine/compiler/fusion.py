@@ -61,7 +61,7 @@ class Kernel:
 def _dependencies(
     nodes: list[Node],
 ) -> tuple[dict[Node, list[Node]], dict[Node, list[Node]], dict[Buffer, list[Node]]]:
-    """For each node, those whose results it uses and those that must read first; and each buffer's writers."""
+    """Each node's producers, the nodes that must read before it writes, and each buffer's writers."""
     writers: dict[Buffer, list[Node]] = defaultdict(list)
     readers: dict[Buffer, list[Node]] = defaultdict(list)
     uses, waits = {}, {}

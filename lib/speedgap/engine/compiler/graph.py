@@ -147,10 +147,10 @@ class Value:
         return total / (self.numel // total.numel)
 
     def __add__(self, other: "Operand") -> "Value":
-        if isinstance(other, Value) and self.parts and other.parts and self.shape == other.shape:
-            # The gradients of a tensor's slices add up to their concatenation.
-            if not any(_overlap(a, b) for a in self.parts for b in other.parts):
-                return self.graph.among_zeros(self.shape, self.parts + other.parts)
+        # The gradients of a tensor's slices add up to their concatenation.
+        theirs = other.parts if isinstance(other, Value) and other.shape == self.shape else ()
+        if self.parts and theirs and not any(_overlap(a, b) for a in self.parts for b in theirs):
+            return self.graph.among_zeros(self.shape, self.parts + theirs)
         return self.apply("add", other)
 
     def __sub__(self, other: "Operand") -> "Value":
@@ -201,7 +201,7 @@ def _overlap(a: tuple[Value, Shape], b: tuple[Value, Shape]) -> bool:
 
 
 class Window(NamedTuple):
-    """Step k of a sum reads at (origin + k * step) / spacing, and is skipped unless that is whole and in range."""
+    """Step k of a sum reads at (origin + k * step) / spacing, if that is whole and below `size`."""
 
     step: int
     spacing: int

@@ -20,7 +20,8 @@ _LONGEST_SINGLE_PRECISION_SUM = 1024
 def _coalesced(nodes: list[Node]) -> list[Node]:
     """The same nodes over as few dimensions as their strides allow, and at least one."""
     values = [x for node in nodes for x in (*node.args, node.out)]
-    shape, kept = values[0].shape, []
+    shape = values[0].shape
+    kept: list[int] = []
     sizes: list[int] = []
     for dim, size in enumerate(shape):
         if sizes and all(x.strides[dim - 1] == x.strides[dim] * size for x in values):
@@ -136,10 +137,10 @@ class Nest:
         with self.loops(kept, indices, shared=True):
             if last in summed:
                 with self.accumulating(reductions, indices, 1) as add, self.loops(summed[:-1], indices):
-                    for indices[last], lanes in self.chunks(self.shape[last]):
+                    for indices[-1], lanes in self.chunks(self.shape[-1]):
                         add(self.elements(indices, lanes, {}), lanes)
                 return
-            for indices[last], lanes in self.chunks(self.shape[last], shared=not kept):
+            for indices[-1], lanes in self.chunks(self.shape[-1], shared=not kept):
                 with self.accumulating(reductions, indices, lanes) as add, self.loops(summed, indices):
                     add(self.elements(indices, lanes, {}), self.width)
 
@@ -182,8 +183,9 @@ class Transposition(Nest):
         others = [dim for dim in range(last) if dim != across]
         indices: list[Index] = [0] * (last + 1)
         with self.loops(others, indices, shared=True):
-            for indices[across], rows in self.chunks(self.shape[across], shared=not others):
-                for indices[last], columns in self.chunks(self.shape[last]):
+            for row, rows in self.chunks(self.shape[across], shared=not others):
+                indices[across] = row
+                for indices[-1], columns in self.chunks(self.shape[-1]):
                     self.block(node, indices, across, rows, columns)
 
     def block(self, node: Node, indices: list[Index], across: int, rows: int, columns: int) -> None:

@@ -44,7 +44,7 @@ def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> 
 
 def power(x: Value, exponent: Operand) -> Value:
     if not isinstance(x, Value):
-        return exponent.graph.map("pow", x, exponent)  # type: ignore[union-attr]
+        return exponent.graph.map("pow", x, exponent)
     shortcuts: dict[float, Callable[[], Value]] = {
         1: lambda: x,
         2: lambda: x * x,

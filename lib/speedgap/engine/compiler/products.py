@@ -63,7 +63,7 @@ def matmul(left: Value, right: Value) -> Value:
         if shape[inner] == 1 or not vectors.strides[inner]:
             return math.inf
         ready = vectors.strides[inner] == 1 or graph.relaid(vectors, layout_for(inner), only_existing=True)
-        moved = count if native and native[-1] != inner else 0
+        moved: float = count if native and native[-1] != inner else 0
         if not (ready or vectors.buffer.steady):  # it is transposed in whole blocks
             moved += vectors.stored / (shape[inner] * k) * padded(shape[inner]) * padded(k)
         steps = count / shape[inner] * padded(shape[inner]) / lanes

@@ -59,7 +59,7 @@ class Tiled(Nest):
 
     @contextmanager
     def depths(self, indices: list[Index], count: int) -> Iterator[tuple[str, str]]:
-        """Loops over the first `count` summed dimensions, skipping padding; gives both operands' addresses."""
+        """Loops over the first `count` summed dimensions, skipping padding; gives both addresses."""
         code, positions = self.code, iter(self.positions)
         left, right = [], []
         with ExitStack() as nest:
@@ -103,7 +103,7 @@ class Tiled(Nest):
 
 
 class Product(Tiled):
-    """The left operand is read an element at a time, the right in vectors. Fused map nodes finish each tile."""
+    """Reads the left operand by elements and the right by vectors. Fused map nodes finish each tile."""
 
     def write(self) -> None:
         last, self.down = len(self.shape) - 1, self.only_in(self.left, self.right)
@@ -139,13 +139,13 @@ class Product(Tiled):
         spill = code.variable(f"[{rows * len(spans)} x {kind}]")
         for place, total in enumerate(itertools.chain(*totals)):
             code.put(kind, code.get(kind, total), code.at(kind, spill, place))
-        with code.loop(0, rows) as row:
+        with code.loop(0, rows) as done:
             here = list(indices)
             if self.down is not None:
-                here[self.down] = code.integer("add", indices[self.down], row)
+                here[self.down] = code.integer("add", indices[self.down], done)
             for column, lanes in self.chunks(columns):
                 here[-1] = code.integer("add", indices[-1], column)
-                place = code.affine(0, [(row, len(spans) * self.width), (column, 1)])
+                place = code.affine(0, [(done, len(spans) * self.width), (column, 1)])
                 value = code.get(kind, code.at(TYPES[self.dtype][2], spill, place))
                 self.elements(here, lanes, {self.node.out.buffer: value})
 
@@ -176,7 +176,7 @@ class Dots(Tiled):
             for d, x in ((down, self.left), (across, self.right))
         ]
 
-        def loads_and_steps(tile: tuple[int, int]) -> float:
+        def loads_and_steps(tile: tuple[int, ...]) -> float:
             return math.prod(math.ceil(n / t) for n, t in zip(sizes, tile, strict=True)) * max(
                 sum(tile), tile[0] * tile[1] / 2, 4
             )

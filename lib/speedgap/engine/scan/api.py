@@ -64,7 +64,7 @@ class Scan:
             torch.is_grad_enabled(),
             getattr(cell, "training", None),
         )
-        kind = self._kinds[key] = self._kinds.pop(key, None) or _Kind()
+        kind = self._kinds[key] = self._kinds.pop(key) if key in self._kinds else _Kind()
         while len(self._kinds) > _MOST_KINDS:
             self._kinds.popitem(last=False)
         kind.calls, kind.compiled_last = kind.calls + 1, True

@@ -15,7 +15,7 @@ from speedgap.engine.capture.source import definition
 from speedgap.engine.capture.tensors import graph_of
 from speedgap.engine.capture.trial import trial
 from speedgap.engine.scan.taps import CellTensors, Tap
-from speedgap.engine.trace import Block, Trace, Unsupported
+from speedgap.engine.trace import Block, Event, Trace, Unsupported
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Step:
     def guard(self) -> Trace:
         """The host program alone. It checks that a cell still fits, and returns `given`."""
         inputs = {block for block in self.given if block.origin == "input"}
-        events = [
+        events: list[Event] = [
             e for e in self.trace.events if isinstance(e, str) or (isinstance(e, Block) and e in inputs)
         ]
         return replace(
@@ -44,14 +44,13 @@ class Step:
 
 
 def _callee(calls: Calls, cell: Any) -> Any:
-    """A lambda or an inner function is made anew for each call, so it is known by its code, not its identity."""
+    """A lambda or an inner function is made anew for each call, so it is known by its code."""
     host = calls.host
     fresh = isinstance(cell, types.FunctionType) and not (cell.__defaults__ or cell.__kwdefaults__)
     if not fresh or any(isinstance(node, ast.Nonlocal) for node in ast.walk(definition(cell))):
         return host.adopt("args[0]", cell)
-    host.require(
-        f"args[0].__code__ is {host.constant(cell.__code__)} and args[0].__globals__ is {host.constant(cell.__globals__)}"
-    )
+    for name in ("__code__", "__globals__"):
+        host.require(f"args[0].{name} is {host.constant(getattr(cell, name))}")
     cells = enumerate(zip(cell.__code__.co_freevars, cell.__closure__ or (), strict=True))
     variables = {
         name: host.adopt(f"args[0].__closure__[{n}].cell_contents", c.cell_contents) for n, (name, c) in cells
@@ -74,6 +73,8 @@ def capture_step(cell: Any, x: Tensor, state: Any, *, backward: bool) -> Step:
             _callee(calls, cell), [step.slots[0], internals.tree_unflatten(before, structure)], {}
         )
         after = internals.tree_leaves(host.fix(after))
+        if [(x.shape, x.dtype) for x in after] != [(x.shape, x.dtype) for x in before]:
+            raise Unsupported("it returns a state of another shape or dtype than it was given")
         step.taps, step.tracked = tensors.taps, list(tensors.blocks)
         own = {("contents", block) for block in tensors.blocks[1 + len(before) :]}
         if trace.effects or trace.places.keys() - own:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from speedgap.checks.equality import TOLERANCES, Mismatch, check_equal
 from speedgap.engine import choice, internals
+from speedgap.engine.capture.trial import unobserved
 from speedgap.engine.compiler.lowering import Lowerer
 from speedgap.engine.compiler.program import Compiler
 from speedgap.engine.explanation import EAGER, Attempt, Candidate
@@ -98,7 +99,7 @@ class Plan:
             return x.detach().clone().requires_grad_(tracking and x.is_floating_point())
 
         xs, state = (
-            leaf(xs[torch.arange(_TRIAL_STEPS) % len(xs)]),
+            leaf(xs.detach()[torch.arange(_TRIAL_STEPS) % len(xs)]),
             internals.tree_map_only(Tensor, leaf, state),
         )
         given = self.fetch((cell,), {})
@@ -108,13 +109,15 @@ class Plan:
 
         def outcome(loop: Callable[..., Any]) -> tuple[Any, float]:
             generator, start = torch.Generator().manual_seed(0), time.perf_counter()
-            if (results := loop(cell, xs, state)) is MISS:
+            with unobserved():
+                results = loop(cell, xs, state)
+            if results is MISS:
                 raise Mismatch("it branches on a tensor, and not always the same way")
-            outputs = [y for y in internals.tree_leaves(results) if y.is_floating_point() and tracking]
+            outputs = [y for y in internals.tree_leaves(results) if y.requires_grad]
             seconds = time.perf_counter() - start
-            loss = sum((y * torch.rand(y.shape, generator=generator)).sum() for y in outputs)
+            seeds = [torch.rand(y.shape, generator=generator, dtype=y.dtype) for y in outputs]
             start = time.perf_counter()
-            found = torch.autograd.grad(loss, inputs, materialize_grads=True) if outputs else ()  # type: ignore[arg-type]
+            found = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True) if outputs else ()
             return (results, found), seconds + time.perf_counter() - start
 
         expected, plain = min((outcome(plain_loop) for _ in range(2)), key=lambda pair: pair[1])
@@ -131,7 +134,11 @@ class Plan:
             verdict = f"wrong: {mismatch}"
         won = verdict == "chosen"
         rows = Candidate(EAGER, plain, "slower" if won else "chosen"), Candidate(name, seconds, verdict)
-        facts = {"operations": self.operations, "kernels": self.compiled.forward_loop.kernels}
+        chosen, spent, kernels = (
+            name if won else EAGER,
+            time.perf_counter() - started,
+            self.compiled.forward_loop.kernels,
+        )
         return Attempt(
-            call, name if won else EAGER, rows, time.perf_counter() - started, steps=_TRIAL_STEPS, **facts
-        )  # type: ignore[arg-type]
+            call, chosen, rows, spent, operations=self.operations, kernels=kernels, steps=_TRIAL_STEPS
+        )

@@ -134,7 +134,8 @@ class CompiledCell:
         examples = {sequence: step.slots[slot] for slot, sequence in step.gradient_of.items()}
         # The last sequence gathers the gradient of xs.
         self.gradients = Sequences([*examples.values(), step.slots[0]])
-        self.to_weights, self.to_inputs = [], []
+        self.to_weights: list[tuple[Any, ...]] = []
+        self.to_inputs: list[tuple[WholeProduct, Repeated]] = []
         for tap in step.taps:
             for piece in tap.pieces if tap.result in step.gradient_of else ():
                 product = WholeProduct(piece, step, tap.result, name)

@@ -68,7 +68,7 @@ class CellTensors(Tensors):
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
         if name in _STOCK_CELLS:
             return _STOCK_CELLS[name](self, *self.host.fix(list(args)))
-        product = None
+        product: Any = None
         if name == "linear":
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             product = given["input"], given["weight"].t(), given.get("bias")
