@@ -143,10 +143,10 @@ class Product(Tiled):
             here = list(indices)
             if self.down is not None:
                 here[self.down] = code.integer("add", indices[self.down], done)
-            for column, lanes in self.chunks(columns):
-                here[-1] = code.integer("add", indices[-1], column)
-                place = code.affine(0, [(done, len(spans) * self.width), (column, 1)])
-                value = code.get(kind, code.at(TYPES[self.dtype][2], spill, place))
+            for start, lanes in self.chunks(columns):
+                here[-1] = code.integer("add", indices[-1], start)
+                spot = code.affine(0, [(done, len(spans) * self.width), (start, 1)])
+                value = code.get(kind, code.at(TYPES[self.dtype][2], spill, spot))
                 self.elements(here, lanes, {self.node.out.buffer: value})
 
     def prefetch(self, indices: list[Index], rows: int, columns: int) -> None:
