@@ -525,3 +525,40 @@ def test_a_trial_inside_a_checkpoint_leaves_it_whole():
         return x.grad
 
     run_twins(program, eager_calls=None)
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+class SettingsInPython(dict):
+    def __getattr__(self, name):
+        return self[name]
+
+
+class MirroredSettings(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize("kind", [Settings, SettingsInPython, MirroredSettings])
+def test_settings_that_are_dicts_are_read_afresh(kind):
+    def program(wrap):
+        settings, results = kind(rate=1.0), []
+        f = wrap(lambda x: x * settings.rate + settings["rate"])
+        for n in range(8):
+            results.append(f(torch.ones(2)))
+            settings["rate"] = n / 7 if n > 4 else 1.0
+        return results
+
+    run_twins(program)
+
+
+def test_a_cleared_defaultdict_is_seen_as_empty():
+    def program(wrap):
+        totals = collections.defaultdict(float, scale=2.0)
+        f = wrap(lambda x: x * totals.get("scale", 5.0))
+        return [f(torch.ones(1)) for _ in range(5)], totals.clear(), f(torch.ones(1)), len(totals)
+
+    run_twins(program, eager_calls=4)

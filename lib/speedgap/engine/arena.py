@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from speedgap.engine.compiler.graph import Buffer
 from speedgap.engine.compiler.program import ARENA, ENTRY_WORDS, FIRST_ENTRY, Program
+from speedgap.engine.compiler.values import Buffer
 from speedgap.engine.internals import WORD
 
 _HUGE_PAGE = 2**21

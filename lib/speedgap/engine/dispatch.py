@@ -43,7 +43,11 @@ class Dispatcher:
         if self.needs_tensors is not False and np.ndarray in map(type, args):
             converted = tuple([_as_tensor(x) if type(x) is np.ndarray else x for x in args])
             if self.needs_tensors is None:
-                self.needs_tensors = self.rejects(args, kwargs) and not self.rejects(converted, kwargs)
+                cause = getattr(self.obstacle(args, kwargs), "__cause__", None)
+                refuses_arrays = isinstance(cause, TypeError | AttributeError)
+                self.needs_tensors = refuses_arrays and not getattr(
+                    self.obstacle(converted, kwargs), "midway", False
+                )
             if self.needs_tensors:
                 args, paths = converted, [self.first, *paths]
         for path in paths:
@@ -61,13 +65,13 @@ class Dispatcher:
             self.streak += self.resting
         return self.timed(args, kwargs)
 
-    def rejects(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether the function would refuse these arguments' types, found by a trial that leaves no trace."""
+    def obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Unsupported | None:
+        """What stops a trial of this call, which leaves no trace."""
         try:
             engine_module("capture.trial").capture(self.function, args, kwargs)
         except Unsupported as problem:
-            return isinstance(problem.__cause__, TypeError | AttributeError)
-        return False
+            return problem
+        return None
 
     def timed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         start = time.perf_counter()

@@ -9,9 +9,9 @@ import torch
 
 from speedgap.engine import internals, places, runtime
 from speedgap.engine.arena import Arena
-from speedgap.engine.compiler.graph import Buffer, Value
 from speedgap.engine.compiler.lowering import Handover, Lowered
 from speedgap.engine.compiler.program import Program
+from speedgap.engine.compiler.values import Buffer, Value
 from speedgap.engine.trace import MISS, Block, Export, Result, Trace, Unsupported, View
 
 Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]

@@ -15,6 +15,7 @@ class Unsupported(Exception):
     """The step cannot be replayed with the same results. The message says why, and what to change."""
 
     where = ""
+    midway = False  # whether the trial stopped before the step's end
 
 
 def engine_module(name: str) -> Any:

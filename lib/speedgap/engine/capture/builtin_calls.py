@@ -18,8 +18,9 @@ import numpy as np
 import torch
 
 from speedgap.engine import places
-from speedgap.engine.capture.host import ATOMS, DICTS, Varying, concrete, holds
-from speedgap.engine.capture.objects import Method, Objects
+from speedgap.engine.capture.attributes import Method
+from speedgap.engine.capture.host import ATOMS, DICTS, Varying, concrete, holds, is_plain_dict
+from speedgap.engine.capture.objects import Objects
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -145,7 +146,9 @@ class BuiltinCalls:
     def method(self, receiver: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """A method of a builtin container, a string, a number or an array."""
         objects, real = self.objects, concrete(receiver)
-        if type(real) in DICTS and name in ("keys", "values", "items"):
+        if name == "__getitem__":
+            return objects.item(receiver, *args)
+        if is_plain_dict(real) and name in ("keys", "values", "items"):
             return [
                 {"keys": key, "values": value}.get(name, (key, value))
                 for key, value in objects.pairs(receiver)
@@ -153,7 +156,7 @@ class BuiltinCalls:
         if self.heap.is_outside_dict(receiver) and name in ("get", "setdefault"):
             if (value := self.heap.dict_item(receiver, args[0])) is not ABSENT or name == "get":
                 return (*args, None)[1] if value is ABSENT else value
-        elif type(real) in DICTS and name == "update":
+        elif is_plain_dict(real) and name == "update":
             for key, value in self._dict(*args, **kwargs).items():
                 objects.set_item(receiver, key, value)
             return None

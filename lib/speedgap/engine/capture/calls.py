@@ -12,11 +12,13 @@ from torch import nn
 
 from speedgap.engine import internals, places
 from speedgap.engine.capture import optimizers
+from speedgap.engine.capture.attributes import Method
 from speedgap.engine.capture.builtin_calls import BuiltinCalls
 from speedgap.engine.capture.heap import is_library
 from speedgap.engine.capture.host import ATOMS, Varying, holds, rebuild
-from speedgap.engine.capture.interpreter import Closure, Interpreter
-from speedgap.engine.capture.objects import Method, Objects
+from speedgap.engine.capture.interpreter import Interpreter
+from speedgap.engine.capture.objects import Objects
+from speedgap.engine.capture.scopes import Closure
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -251,14 +253,7 @@ class Calls(Objects):
             return self.in_torch(function, args, kwargs, "tensor")
         if holds(args, torch.Tensor):
             raise Unsupported("it builds a tensor from a list of tensors; use torch.stack")
-        if (
-            holds((args, kwargs), Varying)
-            or any(map(self.is_outside, args))
-            or (
-                kwargs.get("requires_grad") is None
-                and not isinstance(args[0] if args else 0, (*ATOMS, list, tuple))
-            )
-        ):
+        if holds((args, kwargs), Varying) or any(map(self.is_outside, args)):
             return self.tensors.from_host(function, args, kwargs)
         return function(*args, **kwargs)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from speedgap.engine import internals, places
-from speedgap.engine.capture.host import DICTS, Host, Varying, concrete
+from speedgap.engine.capture.host import Host, Varying, concrete, is_plain_dict
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -46,7 +46,9 @@ class Heap:
             )
             if varies and not fixed:
                 host = self.host
-                value = host.adopt(f"{host.constant(namespace)}[{host.constant(key)}]", value)
+                # Subscripting would make a defaultdict invent a key that has gone.
+                fetch = "{}[{}]" if type(namespace) is dict else "dict.get({}, {})"
+                value = host.adopt(fetch.format(host.constant(namespace), host.constant(key)), value)
             else:
                 self.assumptions.slots.setdefault(id(namespace), (namespace, {}))[1][key] = value
                 value = self.host.pin(value)
@@ -161,7 +163,7 @@ class Heap:
         return [(key, self.dict_item(mapping, key)) for key in keys]
 
     def is_outside_dict(self, value: Any) -> bool:
-        return type(concrete(value)) in DICTS and (
+        return is_plain_dict(concrete(value)) and (
             isinstance(value, Varying) or id(value) in self.host.outside
         )
 

@@ -57,6 +57,14 @@ def is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(type(value)) or type(value) is types.SimpleNamespace
 
 
+def is_plain_dict(value: Any) -> bool:
+    """A dict, or a subclass such as a settings object that stores and finds items as one does."""
+    cls, methods = type(value), ("__getitem__", "__setitem__", "__contains__", "__iter__", "get")
+    return cls in DICTS or (
+        issubclass(cls, dict) and all(getattr(cls, m) is getattr(dict, m) for m in methods)
+    )
+
+
 def rebuild(cls: type, fields: dict[str, Any]) -> Any:
     instance = cls.__new__(cls)  # type: ignore[call-overload]
     vars(instance).update(fields)

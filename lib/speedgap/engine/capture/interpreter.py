@@ -9,10 +9,10 @@ import inspect
 import types
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from speedgap.engine.capture.host import Varying
+from speedgap.engine.capture.scopes import Closure, Scope, bind, mangled, outermost
 from speedgap.engine.capture.source import Definition, definition
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
@@ -21,25 +21,6 @@ if TYPE_CHECKING:
     from speedgap.engine.capture.objects import Objects
 
 _MOST_STATEMENTS = 200_000
-
-
-@dataclass
-class Scope:
-    function: types.FunctionType  # the real function whose globals and cells are in view
-    parent: "Scope | None" = None
-    variables: dict[str, Any] = field(default_factory=dict)
-    outer: dict[str, type[ast.stmt]] = field(default_factory=dict)  # declared global or nonlocal
-    owner: str = ""  # the enclosing class, for mangling private names
-
-
-@dataclass
-class Closure:
-    """A function that is defined during the step."""
-
-    node: Definition
-    scope: Scope
-    defaults: tuple[Any, ...]
-    keyword_defaults: dict[str, Any]
 
 
 class _Exit:
@@ -62,22 +43,11 @@ class Interpreter:
         defaults = heap.watch_field(function, function.__defaults__) if function.__defaults__ else ()
         keywords = function.__kwdefaults__ and heap.watch_field(function, function.__kwdefaults__)
         keywords = dict(heap.dict_pairs(keywords)) if keywords else {}
-        classes = code.co_qualname.split(".")[:-1]
-        owner = next(
-            (
-                c
-                for c, n in zip(classes[::-1], ["", *classes[::-1]], strict=False)
-                if "<locals>" not in (c, n)
-            ),
-            "",
-        )
-        return self.call_closure(
-            Closure(node, Scope(function, owner=owner), defaults, keywords), args, kwargs
-        )
+        return self.call_closure(Closure(node, outermost(function), defaults, keywords), args, kwargs)
 
     def call_closure(self, closure: Closure, args: Any, kwargs: dict[str, Any]) -> Any:
         node, outer = closure.node, closure.scope
-        scope = Scope(outer.function, outer, _bind(closure, args, kwargs), owner=outer.owner)
+        scope = Scope(outer.function, outer, bind(closure, args, kwargs), owner=outer.owner)
         self.stack.append([scope.function.__code__.co_filename, node.lineno])
         if isinstance(node, ast.Lambda):
             result = self.evaluate(node.body, scope)
@@ -178,7 +148,7 @@ class Interpreter:
         objects = self.objects
         match target:
             case ast.Attribute(value, name):
-                holder, name = self.evaluate(value, scope), _mangled(name, scope)
+                holder, name = self.evaluate(value, scope), mangled(name, scope)
                 return lambda: objects.attribute(holder, name), lambda v: objects.set_attribute(
                     holder, name, v
                 )
@@ -340,27 +310,3 @@ class Interpreter:
                     format, [result, evaluate(specification, scope) if specification else ""], {}
                 )
         raise Unsupported(f"this {type(node).__name__} expression cannot be followed")
-
-
-def _mangled(name: str, scope: Scope) -> str:
-    private = name.startswith("__") and not name.endswith("__") and scope.owner.strip("_")
-    return f"_{scope.owner.lstrip('_')}{name}" if private else name
-
-
-def _bind(closure: Closure, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    arguments, kinds = closure.node.args, inspect.Parameter
-    positional = [(a.arg, kinds.POSITIONAL_ONLY) for a in arguments.posonlyargs]
-    positional += [(a.arg, kinds.POSITIONAL_OR_KEYWORD) for a in arguments.args]  # type: ignore[misc]
-    defaults = dict(zip([name for name, _ in positional][::-1], closure.defaults[::-1], strict=False))
-    defaults |= closure.keyword_defaults
-    rest = [
-        (arguments.vararg, kinds.VAR_POSITIONAL),
-        *((a, kinds.KEYWORD_ONLY) for a in arguments.kwonlyargs),
-    ]
-    named = [(a.arg, kind) for a, kind in (*rest, (arguments.kwarg, kinds.VAR_KEYWORD)) if a]
-    parameters = [
-        kinds(name, kind, default=defaults.get(name, kinds.empty)) for name, kind in positional + named
-    ]
-    bound = inspect.Signature(parameters).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return dict(bound.arguments)

@@ -1,23 +1,20 @@
-"""Python's object model, for the interpreter: attributes, items, operators and iteration."""
+"""Python's object model, for the interpreter: items, operators and iteration."""
 
 import ast
 import contextlib
 import enum
-import functools
 import operator
 import types
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from speedgap.engine import internals, places
-from speedgap.engine.capture.heap import LIBRARIES, Heap, is_library
-from speedgap.engine.capture.host import ATOMS, DICTS, Host, Varying, concrete, holds, is_record
-from speedgap.engine.capture.tensors import Tensors
+from speedgap.engine import places
+from speedgap.engine.capture.attributes import CONTAINERS, Attributes, Method
+from speedgap.engine.capture.host import ATOMS, DICTS, Varying, concrete, holds, is_record
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -30,164 +27,12 @@ _OPERATORS: dict[type, tuple[str, str]] = {
     **{ast.Gt: ("gt", ">"), ast.GtE: ("ge", ">=")},
     **{ast.USub: ("neg", "-"), ast.UAdd: ("pos", "+"), ast.Invert: ("invert", "~")},
 }
-_CONTAINERS = (tuple, list, dict, set, frozenset, deque, slice)
+_OPERANDS = (*ATOMS, *CONTAINERS, np.ndarray, type, enum.Enum, types.UnionType)
+_IDENTITY_TESTS = (object.__eq__, type(None).__eq__)
 _CONTEXTS = (torch.no_grad, torch.enable_grad, torch.inference_mode, torch.set_grad_enabled)
 
 
-@dataclass
-class Method:
-    """A method of a builtin value or a tensor, which is resolved when it is called."""
-
-    receiver: Any
-    name: str
-
-
-class Objects:
-    def __init__(self) -> None:
-        self.host = Host()
-        self.heap = Heap(self.host)
-        self.tensors = Tensors(self.heap)
-
-    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    def is_outside(self, value: Any) -> bool:
-        return isinstance(value, Varying) or id(value) in self.host.outside
-
-    def special(self, instance: Any, name: str, *args: Any) -> Any:
-        """Call a special method that is written in Python; ABSENT if there is none."""
-        method = self.heap.on_class(self.heap.class_of(instance), name)
-        return self.call(method, [instance, *args], {}) if isinstance(method, types.FunctionType) else ABSENT
-
-    def attribute(self, holder: Any, name: str) -> Any:
-        if (value := self.lookup(holder, name)) is ABSENT:
-            raise AttributeError(name)
-        return value
-
-    def lookup(self, holder: Any, name: str) -> Any:
-        heap, real = self.heap, concrete(holder)
-        if isinstance(holder, torch.Tensor):
-            return (
-                Method(holder, name)
-                if callable(getattr(torch.Tensor, name, 0))
-                else self.tensors.get(holder, name)
-            )
-        if isinstance(holder, types.ModuleType):
-            stock = holder.__name__.partition(".")[0] in LIBRARIES
-            value = heap.read(vars(holder), name, fixed=stock)
-            return self.host.pin(getattr(holder, name, ABSENT)) if value is ABSENT and stock else value
-        if isinstance(holder, super):
-            found = heap.on_class(holder.__self_class__, name, after=holder.__thisclass__)  # type: ignore[attr-defined]
-            return self.bound(found, holder.__self__, holder.__self_class__)  # type: ignore[attr-defined]
-        if isinstance(holder, type):
-            if name in ("__name__", "__qualname__") or isinstance(holder, enum.EnumType):
-                return self.host.pin(getattr(holder, name, ABSENT))
-            return self.bound(heap.on_class(holder, name), None, holder)
-        if name == "__class__":
-            return heap.class_of(real)
-        cls = heap.class_of(real)
-        member = heap.on_class(cls, name)
-        in_python = isinstance(member, types.FunctionType | property | classmethod | staticmethod)
-        if isinstance(real, (*ATOMS, *_CONTAINERS, np.ndarray)) and (not in_python or is_library(cls)):
-            if callable(member):
-                return Method(holder, name)
-            if member is ABSENT or not isinstance(holder, Varying):
-                return getattr(real, name, ABSENT)
-        if isinstance(holder, Varying) and not in_python:
-            return self.host.compute(getattr, holder, name, self.host.pin(ABSENT))
-        if isinstance(heap.on_class(cls, "__getattribute__"), types.FunctionType):
-            raise Unsupported(f"{cls.__name__} defines __getattribute__")
-        if isinstance(member, property):
-            return (
-                self.call(member.fget, [holder], {})
-                if type(member) is property
-                else self._lazy(member, holder, name)
-            )
-        if (value := self._field(holder, name)) is not ABSENT:
-            return value
-        if member is not ABSENT:
-            return self.bound(member, holder, cls)
-        if heap.on_class(cls, "__getattr__") is not torch.nn.Module.__getattr__:
-            return self.special(holder, "__getattr__", name)
-        found = (heap.read(self._field(holder, kind), name) for kind in internals.MODULE_MEMBERS)
-        return next((value for value in found if value is not ABSENT), ABSENT)
-
-    def _lazy(self, member: Any, holder: Any, name: str) -> Any:
-        if not is_library(type(member)) or self.is_outside(holder):
-            raise Unsupported(f"{name} is a {type(member).__name__}")
-        return self.tensors.call(getattr, [holder, name], {})
-
-    def _field(self, instance: Any, name: str) -> Any:
-        if (
-            isinstance(instance, Varying)
-            or not hasattr(type(instance), "__dictoffset__")
-            or not type(instance).__dictoffset__
-        ):
-            return ABSENT
-        if not self.is_outside(instance):
-            return vars(instance).get(name, ABSENT)
-        return self.heap.read(
-            self.heap.fields(instance),
-            name,
-            fixed=is_library(type(instance)) and name != "_last_lr" and isinstance(instance, torch.nn.Module),
-        )
-
-    def bound(self, member: Any, instance: Any, cls: type) -> Any:
-        if isinstance(member, staticmethod):
-            return self.host.pin(member.__func__)
-        if isinstance(member, classmethod):
-            return functools.partial(self.host.pin(member.__func__), cls)
-        if instance is None or not hasattr(type(member), "__get__"):
-            return member
-        if isinstance(member, property):
-            return self.call(member.fget, [instance], {})
-        if callable(member):
-            return (
-                functools.partial(member, instance)
-                if isinstance(instance, Varying)
-                else types.MethodType(member, instance)
-            )
-        if isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
-            return (
-                self.host.compute(member.__get__, instance)
-                if self.is_outside(instance)
-                else member.__get__(instance)
-            )
-        if type(member).__module__.startswith("torch.distributions") and not self.is_outside(instance):
-            return self.tensors.call(member.__get__, [instance], {})
-        raise Unsupported(f"it reads an attribute through a {type(member).__name__}")
-
-    def set_attribute(self, holder: Any, name: str, value: Any) -> None:
-        if isinstance(holder, torch.Tensor):
-            self.tensors.set(holder, name, value)
-            return
-        holder, heap = self.heap.settle(holder), self.heap
-        setter = heap.on_class(heap.class_of(holder), "__setattr__")
-        if setter is torch.nn.Module.__setattr__ and self.is_outside(holder):
-            parameters, buffers, modules = (self._field(holder, kind) for kind in internals.MODULE_MEMBERS)
-            replaces = any(heap.read(members, name) is not ABSENT for members in (parameters, modules))
-            if replaces or isinstance(value, torch.nn.Module | torch.nn.Parameter | torch.nn.Buffer):
-                raise Unsupported(f"it replaces the parameter or module {name}; do that outside the step")
-            if heap.read(buffers, name) is not ABSENT and isinstance(value, torch.Tensor):
-                heap.write(buffers, name, value)
-                return
-        elif isinstance(setter, types.FunctionType):
-            self.call(setter, [holder, name, value], {})
-            return
-        self.store_field(holder, name, value)
-
-    def store_field(self, holder: Any, name: str, value: Any) -> None:
-        member = self.heap.on_class(type(holder), name)
-        if isinstance(member, property):
-            self.call(member.fset, [holder, value], {})
-        elif isinstance(holder, type) or hasattr(type(member), "__set__"):
-            raise Unsupported(f"it sets {name} on a class or through a descriptor; use a plain attribute")
-        elif self.is_outside(holder):
-            self.heap.write(self.heap.fields(holder), name, value)
-        else:
-            self.host.check_private(holder)
-            vars(holder)[name] = value
-
+class Objects(Attributes):
     def item(self, holder: Any, key: Any) -> Any:
         host = self.host
         if isinstance(holder, torch.Tensor):
@@ -196,15 +41,11 @@ class Objects:
             if (value := self.heap.dict_item(holder, key)) is ABSENT:
                 raise Unsupported("it reads a key that the dict does not have yet")
             return value
-        if (
-            value := self.special(concrete(holder), "__getitem__", key)
-            if not isinstance(holder, Varying)
-            else ABSENT
-        ) is not ABSENT:
-            return value
         if isinstance(holder, Varying):
             _require_builtin(holder.value, "__getitem__")
             return host.item(holder, key)
+        if (value := self.special(holder, "__getitem__", key)) is not ABSENT:
+            return value
         if self.is_outside(holder):
             holder = list(self.iterate(holder))
         return holder[host.fix(key)]
@@ -299,35 +140,24 @@ class Objects:
         if mutable and type(concrete(a)) is list and op is ast.Add:
             self.call(Method(a, "extend"), [b], {})
             return a
-        if (
-            not isinstance(a, Varying)
-            and (result := self.special(a, function.__name__.join(["__"] * 2), b)) is not ABSENT
-        ):
+        method = f"__{function.__name__.strip('_')}__"
+        if not isinstance(a, Varying) and (result := self.special(a, method, b)) is not ABSENT:
             return result
-        if not all(
-            isinstance(concrete(x), (*ATOMS, *_CONTAINERS, np.ndarray, type, enum.Enum, types.UnionType))
-            for x in (a, b)
-        ):
-            if op in (ast.Eq, ast.NotEq) and all(
-                type(x).__eq__ in (object.__eq__, type(None).__eq__) for x in (a, b)
-            ):
-                return function(a, b)
-            raise Unsupported(
-                f"it applies {symbol} to a {type(concrete(a)).__name__} and a {type(concrete(b)).__name__}"
-            )
-        if mutable and self.is_outside(a):
-            raise Unsupported(f"it changes a {type(concrete(a)).__name__} in place; assign a new one instead")
-        host.check_private(a) if mutable else None
-        if (
-            op in (ast.Add, ast.Mult)
-            and any(isinstance(concrete(x), list | tuple) for x in (a, b))
-            and not any(isinstance(concrete(x), np.ndarray) for x in (a, b))
-        ):
+        values = [concrete(a), concrete(b)]
+        kinds = " and a ".join(type(value).__name__ for value in values)
+        by_identity = op in (ast.Eq, ast.NotEq) and all(type(x).__eq__ in _IDENTITY_TESTS for x in (a, b))
+        if not (by_identity or all(isinstance(value, _OPERANDS) for value in values)):
+            raise Unsupported(f"it applies {symbol} to a {kinds}")
+        if mutable:
+            host.check_private(a)
+            if self.is_outside(a):
+                raise Unsupported(f"it applies {symbol}= to a {kinds}; assign a new one instead")
+        arrays = any(isinstance(value, np.ndarray) for value in values)
+        if op in (ast.Add, ast.Mult) and not arrays and any(isinstance(x, list | tuple) for x in values):
             return function(
                 *(list(self.iterate(x)) if id(x) in host.outside else host.fix(x, deep=False) for x in (a, b))
             )
-        changing = any(self.is_outside(x) and isinstance(x, _CONTAINERS) for x in (a, b))
-        if changing or holds((a, b), Varying):
+        if holds((a, b), Varying) or any(self.is_outside(x) and isinstance(x, CONTAINERS) for x in (a, b)):
             return host.compute(function, a, b, template=f"{{}} {symbol} {{}}")
         return function(a, b)
 

@@ -34,7 +34,7 @@ def trial(body: Callable[[Calls], object]) -> Trace:
         return calls.host.trace
     except Exception as error:
         problem = error if isinstance(error, Unsupported) else Unsupported(f"its trial run raised {error!r}")
-        problem.where = _location(calls.interpreter.stack)
+        problem.where, problem.midway = _location(calls.interpreter.stack), bool(calls.interpreter.stack)
         raise problem from (None if problem is error else error)
     finally:
         calls.host.saved.restore()

@@ -9,9 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from speedgap.engine.compiler.graph import Declined, Depth, Shape, Value, Window
+from speedgap.engine.compiler.graph import Declined, Depth, Window
 from speedgap.engine.compiler.products import CORE_CACHE_BYTES
 from speedgap.engine.compiler.structured import Result, lowers
+from speedgap.engine.compiler.values import Shape, Value
 
 _BLOCK, _BATCH, _CHANNEL, _SPACE = range(4)
 # With fewer images the vectors stand empty, and with more channels PyTorch's own kernels fill theirs.

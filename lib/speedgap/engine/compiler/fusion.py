@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from speedgap.engine.compiler.graph import Buffer, Node, Shape, Value
+from speedgap.engine.compiler.graph import Node
 from speedgap.engine.compiler.lowering import Handover, Lowered
+from speedgap.engine.compiler.values import Buffer, Shape, Value
 
 # Longer kernels run out of registers, and slow the compiler.
 _MOST_NODES = 96

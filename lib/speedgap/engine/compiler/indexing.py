@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from speedgap.engine.compiler.graph import Declined, Shape, Value
+from speedgap.engine.compiler.graph import Declined
 from speedgap.engine.compiler.operators import clamp, reduce_loss
 from speedgap.engine.compiler.structured import Result, lowers
+from speedgap.engine.compiler.values import Shape, Value
 
 _MEAN = 1
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 
 from speedgap.engine.compiler.fusion import Kernel
-from speedgap.engine.compiler.graph import Buffer, Node, Value
+from speedgap.engine.compiler.graph import Node
 from speedgap.engine.compiler.ir import Function, Index
+from speedgap.engine.compiler.values import Buffer, Value
 from speedgap.engine.compiler.vectors import TYPES, Vectors
 
 _STARTS = {"add": 0, "or": False, "and": True, "max": -math.inf, "min": math.inf}

@@ -12,9 +12,11 @@ import torch
 
 from speedgap.engine import internals
 from speedgap.engine.compiler import blocking, indexing, machine_code  # noqa: F401 (indexing fills STRUCTURED)
-from speedgap.engine.compiler.graph import Buffer, Declined, Graph, Node, Value, order_of
+from speedgap.engine.compiler.graph import Declined, Graph, Node
 from speedgap.engine.compiler.operators import ARITHMETIC, FLOATING, LOGICAL, PREDICATES
 from speedgap.engine.compiler.structured import STRUCTURED, Result
+from speedgap.engine.compiler.values import Buffer, Value, order_of
+from speedgap.engine.compiler.views import reindex
 from speedgap.engine.trace import Block, Expectation, Export, Geometry, Operation, Trace, View
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
@@ -52,41 +54,6 @@ class _Content:
 
 def views_in(tree: Any) -> list[View]:
     return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, View)]
-
-
-def reindex(value: Value, base: Geometry, wanted: Geometry) -> Value | None:
-    """The elements of `wanted`, where `value` holds those of `base`; None if no strides express them."""
-    axes: list[list[int]] = []  # size, PyTorch's stride, ours
-    for dim in order_of(base.shape, base.strides):
-        size, theirs, ours = base.shape[dim], base.strides[dim], value.strides[dim]
-        if axes and axes[-1][1:] == [size * theirs, size * ours]:
-            axes[-1] = [axes[-1][0] * size, theirs, ours]
-        else:
-            axes.append([size, theirs, ours])
-
-    def digits(distance: int) -> list[int] | None:
-        found = []
-        for _, theirs, _ in axes:
-            found.append(distance // theirs if theirs else 0)
-            distance -= found[-1] * theirs
-        return None if distance else found
-
-    start = digits(wanted.offset - base.offset)
-    steps = [
-        digits(stride if size > 1 else 0) for size, stride in zip(wanted.shape, wanted.strides, strict=True)
-    ]
-    if start is None or any(step is None for step in steps):
-        return None
-    moves = [step for step in steps if step is not None]
-    for axis, (size, _, _) in enumerate(axes):
-        reach = sum((count - 1) * move[axis] for count, move in zip(wanted.shape, moves, strict=True))
-        if start[axis] < 0 or start[axis] + reach >= size:
-            return None
-
-    def distance(move: list[int]) -> int:
-        return sum(count * ours for count, (_, _, ours) in zip(move, axes, strict=True))
-
-    return value.window(wanted.shape, map(distance, moves), distance(start))
 
 
 class Lowerer:
@@ -134,7 +101,7 @@ class Lowerer:
             self.contents[block] = _Content(geometry, value)
             return
         scalar = block.origin == "scalar"
-        buffer = Buffer(geometry.end, block.dtype, "temporary" if scalar else "bound", lasting=scalar)
+        buffer = Buffer(geometry.end, block.dtype, "temporary" if scalar else "bound")
         buffer.steady = self.moving is not None and block not in self.moving
         self.lowered.buffers[holder] = buffer
         self.lowered.steps.append(holder)
@@ -251,30 +218,26 @@ class Lowerer:
             args = [self.graph.constant(args[0], dtype), *args[1:]]
         return lower(*(x.to(dtype) if isinstance(x, Value) else x for x in args), **kwargs)
 
-    def for_host(self, view: View) -> Value:
-        """A copy of `view` in the arena, with PyTorch's order of dimensions."""
-        shape = view.geometry.shape
-        copy = self.graph.empty(
-            shape, view.block.dtype, order_of(shape, view.geometry.strides) if view.geometry.dense else None
-        )
-        copy.buffer.lasting = True
-        return self.graph.copy(self.read(view), copy) if view.geometry.numel else copy
+    def for_host(self, view: View, *, filled: bool = True) -> Value:
+        """A place for `view` in the arena, with PyTorch's order of dimensions."""
+        geometry = view.geometry
+        order = order_of(geometry.shape, geometry.strides) if geometry.dense else None
+        place = self.graph.empty(geometry.shape, view.block.dtype, order)
+        return self.graph.copy(self.read(view), place) if filled and geometry.numel else place
 
     def hand_over(self, operation: Operation) -> None:
-        handover = Handover(operation, {})
-        for view in views_in((operation.args, operation.kwargs)):
+        handover, given = Handover(operation, {}), views_in((operation.args, operation.kwargs))
+        random_fill = (
+            len(given) == 1
+            and operation.written
+            and torch.Tag.nondeterministic_seeded in operation.target.tags
+        )
+        for view in given:
             content = self.contents.get(view.block)
             if content and content.holder and view not in operation.written:
                 handover.passes[view] = content.holder
-            elif content and _fills_without_reading(operation):
-                handover.needs[view] = self.graph.empty(
-                    view.geometry.shape,
-                    view.block.dtype,
-                    order_of(view.geometry.shape, view.geometry.strides),
-                )
-                handover.needs[view].buffer.lasting = True
             else:
-                handover.needs[view] = self.for_host(view)
+                handover.needs[view] = self.for_host(view, filled=not random_fill)
         self.lowered.steps.append(handover)
         for view in operation.written:
             self.write(view, handover.needs[view])
@@ -322,8 +285,3 @@ def _by_schema(operation: Operation) -> tuple[list[Any], dict[str, Any]]:
     rest = [operation.kwargs.get(a.name, a.default_value) for a in positional[len(operation.args) :]]
     keywords = {a.name for a in declared if a.kwarg_only and not a.is_out}
     return [*operation.args, *rest], {k: v for k, v in operation.kwargs.items() if k in keywords}
-
-
-def _fills_without_reading(operation: Operation) -> bool:
-    random = torch.Tag.nondeterministic_seeded in operation.target.tags
-    return random and views_in(operation.args) == list(operation.written)

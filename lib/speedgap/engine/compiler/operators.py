@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from speedgap.engine.compiler.graph import COMPARISONS, Declined, Operand, Value
+from speedgap.engine.compiler.graph import Declined
+from speedgap.engine.compiler.values import COMPARISONS, Operand, Value
 
 Lowering = Callable[..., Any]
 _MEAN, _SUM = 1, 2

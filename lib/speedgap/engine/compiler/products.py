@@ -3,7 +3,8 @@
 import itertools
 import math
 
-from speedgap.engine.compiler.graph import Depth, Value, order_of
+from speedgap.engine.compiler.graph import Depth
+from speedgap.engine.compiler.values import Value, order_of
 
 # Estimated cycles: a vector multiply-add and its latency, transposing one element, a sum across lanes.
 _MULTIPLY_ADD, _LATENCY, _TRANSPOSE, _ACROSS_LANES = 0.5, 4, 0.3, 4

@@ -8,12 +8,12 @@ import torch
 
 from speedgap.engine.compiler import machine_code
 from speedgap.engine.compiler.fusion import ONCE, Kernel
-from speedgap.engine.compiler.graph import Buffer
 from speedgap.engine.compiler.ir import Function, Index
 from speedgap.engine.compiler.loops import Nest, Transposition
 from speedgap.engine.compiler.lowering import Handover, Lowered
 from speedgap.engine.compiler.schedule import Phase, lay_out, schedule, worth_sharing
 from speedgap.engine.compiler.tiles import Dots, Product
+from speedgap.engine.compiler.values import Buffer
 from speedgap.engine.internals import native_symbol
 from speedgap.engine.trace import Unsupported
 
@@ -80,8 +80,9 @@ class Compiler:
     def program(self, threads: int) -> Program:
         stages = schedule(self.kernels, threads, self.target.lanes)
         handed = [v for step in self.lowered.steps if isinstance(step, Handover) for v in step.needs.values()]
+        # What host code reads or writes, and what a repeated program sets up, keeps a place of its own.
         lasting = [x.buffer for x in (*handed, *self.lowered.graph.failures)]
-        lasting += [buffer for buffer in self.lowered.buffers.values() if buffer.lasting]
+        lasting += [buffer for buffer in self.lowered.buffers.values() if buffer.kind == "temporary"]
         lasting += [b for k in self.kernels if k.stage == ONCE for b in k.stored if b.kind == "temporary"]
         offsets, size = lay_out(stages, list(dict.fromkeys(lasting)))
         functions: dict[str, Function] = {}

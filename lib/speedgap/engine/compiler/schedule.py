@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from speedgap.engine.compiler.fusion import Kernel
-from speedgap.engine.compiler.graph import Buffer
+from speedgap.engine.compiler.values import Buffer
 
 # A smaller kernel costs more to share, in barriers and cache traffic, than it saves.
 _WORTH_SHARING_CYCLES = 3000

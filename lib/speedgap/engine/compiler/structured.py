@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from speedgap.engine.compiler.graph import Declined, Graph, Number, Operand, Shape, Value
+from speedgap.engine.compiler.graph import Declined, Graph
 from speedgap.engine.compiler.operators import Lowering, exp, log, sqrt
 from speedgap.engine.compiler.products import matmul
+from speedgap.engine.compiler.values import Number, Operand, Shape, Value
 
 STRUCTURED: dict[str, Lowering] = {}
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from speedgap.engine.compiler.fusion import Kernel
-from speedgap.engine.compiler.graph import Value
 from speedgap.engine.compiler.ir import Index
 from speedgap.engine.compiler.loops import Nest
 from speedgap.engine.compiler.products import CORE_CACHE_BYTES, choose_tile
 from speedgap.engine.compiler.schedule import CACHE_LINE
+from speedgap.engine.compiler.values import Value
 from speedgap.engine.compiler.vectors import TYPES
 
 # Far enough ahead in a packed operand to hide the shared cache's latency.

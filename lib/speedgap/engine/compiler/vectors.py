@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from speedgap.engine.compiler.graph import Number
 from speedgap.engine.compiler.ir import Function, Index
+from speedgap.engine.compiler.values import Number
 from speedgap.engine.internals import native_symbol
 
 # In a register, in an intrinsic's name, in memory.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from speedgap.engine import internals
 from speedgap.engine.capture.calls import Calls
-from speedgap.engine.capture.interpreter import Closure, Scope
+from speedgap.engine.capture.scopes import Closure, Scope
 from speedgap.engine.capture.source import definition
 from speedgap.engine.capture.tensors import graph_of
 from speedgap.engine.capture.trial import trial
