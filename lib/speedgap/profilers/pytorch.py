@@ -13,8 +13,12 @@ _CATEGORIES = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset"
 
 
 def record(call: Callable[[], object], calls: int, path: Path) -> tuple[float, list[Row], list[Box]]:
+    # Leave small holes in the heap for the profiler's records. Otherwise they split the blocks that large
+    # tensors have freed, and every call pays for fresh pages, which can multiply its time.
+    spacers = [bytearray(1000) for _ in range(20_000)][::2]
     with torch.profiler.profile(acc_events=True) as profiler:
         elapsed = time_in_span(torch.profiler.record_function, call, calls)
+    del spacers
     profiler.export_chrome_trace(str(path))
     spans = [
         Span(

@@ -14,7 +14,6 @@ _TOOLS = {
     "torch": ("pytorch", "trace.json", 50),
     "tensorflow": ("tensorflow", "trace.json", 50),
 }
-_SUSPECT_OVERHEAD, _SECONDS_AN_EVENT = 1.5, 3e-6
 
 
 def profile(
@@ -41,22 +40,11 @@ def profile(
     path.parent.mkdir(parents=True, exist_ok=True)
     settle()
     first_call = time_calls(call, 1)
-    fixed = calls is not None
     if calls is None:
         fitting, plain_seconds = calibrate(call, seconds, first_call)
         calls = min(fitting, most_calls)
     else:
         plain_seconds = time_calls(call, calls) / calls
     elapsed, rows, boxes = profiler.record(call, calls, path)
-    # A long trace's records can pin the heap, so that every call's large tensors need fresh pages.
-    while (
-        tool != "cprofile"
-        and not fixed
-        and calls > 2
-        and elapsed / calls
-        > _SUSPECT_OVERHEAD * plain_seconds + sum(row.calls for row in rows) * _SECONDS_AN_EVENT
-    ):
-        calls = max(2, calls // 4)
-        elapsed, rows, boxes = profiler.record(call, calls, path)
     ranked = tuple(sorted(rows, key=lambda row: -row.self_seconds))
     return Profile(tool, ranked, tuple(boxes), calls, plain_seconds, elapsed / calls, path)

@@ -10,6 +10,7 @@ from speedgap.display import duration, significant, templates
 from speedgap.files import write_atomically
 from speedgap.report.records import FILE_NAME, Record
 
+_PROGRESS = re.compile(r"(speedgap: compiling .*\n)+")
 _MARKED = re.compile(r"(?<=<!-- results -->).*?(?=<!-- /results -->)", re.DOTALL)
 
 
@@ -28,6 +29,8 @@ def notebook_page(executed: Path, title: str, index: str) -> bytes:
     )
     exporter.register_preprocessor(TagRemovePreprocessor(remove_input_tags={"prose"}), enabled=True)
     notebook = nbformat.read(executed, as_version=4)
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.outputs = [output for output in cell.outputs if not _PROGRESS.fullmatch(output.get("text", ""))]
     notebook.metadata["title"] = title
     return exporter.from_notebook_node(notebook, {"index": index})[0].encode()
 

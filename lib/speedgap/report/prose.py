@@ -11,7 +11,7 @@ from speedgap.timing.results import Comparison, Timing
 
 HOME, OURS = "PyTorch", "speedgap"
 # A smaller gain is not worth a reader's edit, even when it is real.
-_WORTHWHILE = 1.05
+_WORTHWHILE, _LARGE = 1.05, 1.5
 
 
 def versus(comparison: Comparison, name: str, over: str | None = None, *, mark: str = "*") -> str:
@@ -58,7 +58,8 @@ def lineage(ladder: Comparison, timing: Timing) -> list[Timing]:
 
 def _worthwhile(ladder: Comparison, timing: Timing) -> bool:
     gain = ladder.ratio(timing.name, timing.builds_on)
-    return bool(gain and gain.faster and gain.estimate >= _WORTHWHILE)
+    # Slow calls get few rounds, whose wide interval must not hide a large gain from the reader.
+    return bool(gain and gain.estimate >= (_WORTHWHILE if gain.faster else _LARGE))
 
 
 def helpful_rungs(ladder: Comparison, top: Timing) -> list[str]:
