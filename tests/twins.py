@@ -34,6 +34,7 @@ def run_twins(program, *, eager_calls=3, rtol=None, atol=1e-6):
     explanation = made[-1].explain()
     assert "compiler failed" not in repr(explanation), explanation
     assert eager_calls is None or explanation.eager_calls <= eager_calls, explanation
+    assert eager_calls is None or "wrong:" not in repr(explanation), explanation
     return explanation
 
 

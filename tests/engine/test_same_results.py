@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import everything_in, run_twins
 
 from speedgap import accelerate
+from speedgap.engine import choice
 from speedgap.questions import actor
 
 SCALE = 1.0
@@ -276,11 +277,14 @@ def test_a_scheduler_keeps_the_fast_path(make, inside):
     run_twins(program)
 
 
-def test_the_lyapunov_agent():
+@pytest.mark.parametrize("for_chains", [0, 99], ids=["in chains", "split"])
+def test_the_lyapunov_agent(for_chains, monkeypatch):
+    monkeypatch.setattr(choice, "_FOR_CHAINS", for_chains)
+
     def program(wrap):
         agent = actor.Agent()
         learn = wrap(agent.learn)
-        return [learn(actor.transitions(32, seed)) for seed in range(8)], everything_in(
+        return [learn(actor.transitions(128, seed)) for seed in range(12)], everything_in(
             agent, *agent.optimizers.values()
         )
 

@@ -1,5 +1,6 @@
 """Builds the compiled candidates for one call, checks them against it, and picks the fastest."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from speedgap.engine.arena import Arena
 from speedgap.engine.capture.trial import capture
 from speedgap.engine.compiler.fusion import fuse
 from speedgap.engine.compiler.lowering import Handover, Lowerer
-from speedgap.engine.compiler.program import Compiler
+from speedgap.engine.compiler.program import MOST_CHAINS, Compiler
 from speedgap.engine.explanation import EAGER, Attempt, Candidate
 from speedgap.engine.places import Checkpoint
 from speedgap.engine.replay import Linker, Replay
@@ -24,6 +25,9 @@ from speedgap.engine.verification import verify
 _WORTH_SWITCHING = 0.92
 _TRIAL_SECONDS, _MOST_TRIALS = 0.1, 40
 MOST_COMPILED = 8
+# Chains win near-ties, because they keep their speed when a virtual machine's cores are moved apart.
+_FOR_CHAINS = 0.88
+_LONGEST_CHAINED_CYCLES = 500_000
 
 
 def worth_switching(seconds: float, eager_seconds: float) -> bool:
@@ -35,6 +39,7 @@ class _Contender:
     name: str
     replay: Replay
     arena: Arena
+    chains: bool
     outcome: tuple[Any, Checkpoint] | None = None
     seconds: float | None = None
     verdict: str = ""
@@ -68,11 +73,17 @@ class Contest:
             ),
         }
         self.before = Checkpoint(trace.places.values())
-        for threads in compiler.thread_counts():
-            linker = Linker(trace, lowered, compiler.program(threads))
-            contender = _Contender(
-                f"compiled, {threads} thread{'s' * (threads > 1)}", linker.link(), linker.arena
-            )
+        counts = compiler.thread_counts()
+        # Chains reuse less memory, and large kernels gain more from being split.
+        small = all(
+            kernel.cycles(compiler.target.lanes) < _LONGEST_CHAINED_CYCLES for kernel in compiler.kernels
+        )
+        for threads, chains in [(n, False) for n in counts] + [
+            (n, True) for n in counts if small and 1 < n <= MOST_CHAINS
+        ]:
+            linker = Linker(trace, lowered, compiler.program(threads, chains=chains))
+            name = f"compiled, {threads} thread{'s' * (threads > 1)}{' in chains' * chains}"
+            contender = _Contender(name, linker.link(), linker.arena, chains)
             self.contenders.append(contender)
             try:
                 result = contender.replay(self.args, self.kwargs)
@@ -108,7 +119,7 @@ class Contest:
             if right:
                 self.before.restore()
                 after.restore()
-        best = min(right, key=lambda contender: contender.seconds or 0, default=None)
+        best = min(right, key=lambda c: (c.seconds or 0) * (_FOR_CHAINS if c.chains else 1), default=None)
         if best and not worth_switching(best.seconds or 0, eager_seconds):
             best = None
         rows = [Candidate(EAGER, eager_seconds, "slower" if best else "chosen")]
@@ -120,6 +131,9 @@ class Contest:
         attempt = Attempt(call, best.name if best else EAGER, tuple(rows), spent, **self.facts)
         if best:
             best.replay.__globals__["audible"] = True
+            # The compiled step has memory of its own, so what the eager calls freed would only lie idle.
+            if trim := internals.native_symbol("malloc_trim"):
+                ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(trim)(0)
         return best.replay if best else None, attempt
 
     def _time(self, run: Callable[..., Any]) -> float:

@@ -11,14 +11,16 @@ from speedgap.engine.compiler.fusion import ONCE, Kernel
 from speedgap.engine.compiler.ir import Function, Index
 from speedgap.engine.compiler.loops import Nest, Transposition
 from speedgap.engine.compiler.lowering import Handover, Lowered
-from speedgap.engine.compiler.schedule import Phase, lay_out, schedule, worth_sharing
+from speedgap.engine.compiler.memory import lay_out
+from speedgap.engine.compiler.schedule import Phase, schedule, schedule_chains, worth_sharing
 from speedgap.engine.compiler.tiles import Dots, Product
 from speedgap.engine.compiler.values import Buffer
 from speedgap.engine.internals import native_symbol
 from speedgap.engine.trace import Unsupported
 
-# Words of the table that a stage receives. The barrier has a cache line to itself.
-ARENA, PASSED, PASSES, BARRIER, FIRST_ENTRY = 0, 1, 2, 8, 16
+# Words of the table that a stage receives. Each counter of progress has a cache line to itself.
+MOST_CHAINS = 4
+ARENA, PASSED, PASSES, *_COUNTERS, FIRST_ENTRY = 0, 1, 2, *range(8, 8 * (MOST_CHAINS + 2), 8)
 # A tensor's entry is its memory, then its TensorImpl or, in a repeated program, its step in bytes a pass.
 ENTRY_WORDS = 2
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -77,8 +79,8 @@ class Compiler:
         most = torch.get_num_threads() if self.can_use_threads and native_symbol("GOMP_parallel") else 1
         return sorted({min(count, most) for count in (1, 2, 4, 8, most)})
 
-    def program(self, threads: int) -> Program:
-        stages = schedule(self.kernels, threads, self.target.lanes)
+    def program(self, threads: int, *, chains: bool = False) -> Program:
+        stages = (schedule_chains if chains else schedule)(self.kernels, threads, self.target.lanes)
         handed = [v for step in self.lowered.steps if isinstance(step, Handover) for v in step.needs.values()]
         # What host code reads or writes, and what a repeated program sets up, keeps a place of its own.
         lasting = [x.buffer for x in (*handed, *self.lowered.graph.failures)]
@@ -87,16 +89,16 @@ class Compiler:
         offsets, size = lay_out(stages, list(dict.fromkeys(lasting)))
         functions: dict[str, Function] = {}
         for stage, phases in stages.items():
-            shared = threads > 1 and any(k.nodes and thread is None for p in phases for k, thread in p.work)
+            shared = chains or (threads > 1 and any(k.nodes and t is None for p in phases for k, t in p.work))
             functions[f"void @body{stage}(ptr %table)"] = self._body(
                 phases, offsets, shared, self.lowered.repeated and stage != ONCE
             )
             functions[f"i64 @stage{stage}(ptr %table)"] = _entry(f"@body{stage}", threads if shared else 1)
         if threads > 1:
-            functions["void @barrier(ptr %arrivals, i64 %everyone) noinline"] = _barrier()
+            functions["void @reach(ptr %counter, i64 %wanted) noinline"] = _wait()
         declarations = {line for code in functions.values() for line in code.declarations}
         parts = [f"define {head} {code.body()}" for head, code in functions.items()]
-        driver = "\n".join([*sorted(line for line in declarations if "@barrier" not in line), *parts])
+        driver = "\n".join([*sorted(line for line in declarations if "@reach" not in line), *parts])
         if self.source and not machine_code.is_cached(self.source):
             print(f"speedgap: compiling {self.name}, kernels: {len(self.definitions)}", file=sys.stderr)
         library = machine_code.load([self.source, driver], [f"stage{stage}" for stage in stages])
@@ -127,21 +129,32 @@ class Compiler:
             arguments = [("ptr", pointer(buffer)) for buffer in kernel.buffers]
             code.call("void", self.names[kernel], *arguments, *(("i64", value) for value in share))
 
+        def counter(thread: int) -> str:
+            return code.at("i64", "%table", _COUNTERS[thread])
+
+        awaited = {number for phase in phases for number in (phase.waits or {}).values()}
         with code.loop(0, code.get("i64", code.at("i64", "%table", PASSES)) if repeats else 1) as done:
-            for index, phase in enumerate(phases):
+            for number, phase in enumerate(phases, 1):
                 for kernel, thread in phase.work:
-                    if not kernel.nodes:
-                        self._check(code, [pointer(flag.buffer) for flag in self.lowered.graph.failures])
-                    elif thread is None:
-                        run(kernel, part, parts)
-                    else:
-                        with code.when(code.integer("icmp eq", part, code.integer("urem", thread, parts))):
-                            run(kernel, 0, 1)
-                if shared and (repeats or phase is not phases[-1]):
-                    everyone = code.integer("mul", parts, code.affine(index + 1, [(done, len(phases))]))
-                    code.call(
-                        "void", "barrier", ("ptr", code.at("i64", "%table", BARRIER)), ("i64", everyone)
+                    mine = (
+                        "true"
+                        if thread is None
+                        else code.integer("icmp eq", part, code.integer("urem", thread, parts))
                     )
+                    with code.when(mine):
+                        for other, wanted in (phase.waits or {}).items():
+                            code.call("void", "reach", ("ptr", counter(other)), ("i64", wanted))
+                        if not kernel.nodes:
+                            self._check(code, [pointer(flag.buffer) for flag in self.lowered.graph.failures])
+                        else:
+                            run(kernel, *((part, parts) if thread is None else (0, 1)))
+                        if number in awaited and thread is not None:
+                            code.do(f"store atomic i64 {number}, ptr {counter(thread)} release, align 8")
+                if shared and phase.waits is None and (repeats or phase is not phases[-1]):
+                    # Arrivals only count up, so the nth barrier opens at n times the number of threads.
+                    code.let(f"atomicrmw add ptr {counter(0)}, i64 1 acq_rel")
+                    everyone = code.integer("mul", parts, code.affine(number, [(done, len(phases))]))
+                    code.call("void", "reach", ("ptr", counter(0)), ("i64", everyone))
         code.do("ret void")
         return code
 
@@ -159,7 +172,8 @@ def _entry(body: str, threads: int) -> Function:
     passed = code.at("i64", "%table", PASSED)
     code.put("i64", 1, passed)
     if threads > 1:
-        code.put("i64", 0, code.at("i64", "%table", BARRIER))
+        for counter in _COUNTERS:
+            code.put("i64", 0, code.at("i64", "%table", counter))
         allowed = code.call(
             "i32", "llvm.smin.i32", ("i32", code.call("i32", "omp_get_max_threads")), ("i32", threads)
         )
@@ -170,13 +184,11 @@ def _entry(body: str, threads: int) -> Function:
     return code
 
 
-def _barrier() -> Function:
-    """Arrivals only ever count up, so the nth barrier opens at n times the number of threads."""
+def _wait() -> Function:
     code = Function()
-    code.let("atomicrmw add ptr %arrivals, i64 1 acq_rel")
     with code.loop(0, 2**62) as looks:
-        arrivals = code.let("load atomic i64, ptr %arrivals acquire, align 8")
-        with code.when(code.integer("icmp sge", arrivals, "%everyone")):
+        reached = code.let("load atomic i64, ptr %counter acquire, align 8")
+        with code.when(code.integer("icmp sge", reached, "%wanted")):
             code.do(f"ret void\n{code.fresh('unreachable')}:")
         if platform.machine() == "x86_64":
             code.call("void", "llvm.x86.sse2.pause")

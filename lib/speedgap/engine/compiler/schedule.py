@@ -1,4 +1,4 @@
-"""Orders kernels into phases between barriers, shares them among threads, and lays out the arena."""
+"""Orders kernels and gives them to threads: split between barriers, or whole, in independent chains."""
 
 import heapq
 from collections import defaultdict
@@ -9,6 +9,7 @@ from speedgap.engine.compiler.values import Buffer
 
 # A smaller kernel costs more to share, in barriers and cache traffic, than it saves.
 _WORTH_SHARING_CYCLES = 3000
+_CROSSING_CYCLES, _CROSSING_CYCLES_A_BYTE = 800, 0.2
 CACHE_LINE = 64
 
 
@@ -17,6 +18,8 @@ class Phase:
     """Kernels with no barrier between them, each with its thread, or None when all threads share it."""
 
     work: list[tuple[Kernel, int | None]] = field(default_factory=list)
+    # In chains there are no barriers: a phase waits until these threads have finished these phases.
+    waits: dict[int, int] | None = None
 
 
 def _in_order(kernels: list[Kernel]) -> list[Kernel]:
@@ -69,27 +72,41 @@ def schedule(kernels: list[Kernel], threads: int, lanes: int) -> dict[int, list[
     return dict(stages)
 
 
-def lay_out(stages: dict[int, list[Phase]], lasting: list[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset in bytes, and the arena's size. Freed places are reused, newest first."""
-    phases = [phase for stage in sorted(stages) for phase in stages[stage]]
-    touched = [
-        [b for kernel, _ in phase.work for b in kernel.buffers if b.kind == "temporary"] for phase in phases
-    ]
-    last_use = {buffer: index for index, buffers in enumerate(touched) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
-    end, kept = 0, set(lasting)
+def schedule_chains(kernels: list[Kernel], threads: int, lanes: int) -> dict[int, list[Phase]]:
+    """Whole kernels, longest remaining chain first, each on the thread that would finish it soonest.
 
-    def room(buffer: Buffer) -> int:
-        # The odd line keeps equal-sized buffers from meeting in the same cache sets.
-        return (-(-buffer.size * buffer.dtype.itemsize // CACHE_LINE) | 1) * CACHE_LINE
+    Little data crosses between cores, which matters when they share no cache.
+    """
+    remaining: dict[Kernel, float] = {}
+    for kernel in reversed(_in_order(kernels)):
+        remaining[kernel] = (
+            1 + kernel.cycles(lanes) + max(map(remaining.__getitem__, kernel.before), default=0)
+        )
+    stages: dict[int, list[Phase]] = defaultdict(list)
+    placed: dict[Kernel, tuple[int, int, float]] = {}  # thread, number in its stage, estimated finish
+    free_at = [0.0] * threads
+    for kernel in sorted(kernels, key=lambda kernel: (kernel.stage, -remaining[kernel], kernel.position)):
+        earlier, inputs = (
+            [k for k in kernel.after if k.stage == kernel.stage and k.nodes],
+            set(kernel.buffers),
+        )
 
-    for index, buffers in enumerate([lasting, *touched], -1):
-        for buffer in dict.fromkeys(buffers):
-            if buffer not in offsets:
-                offsets[buffer] = free[room(buffer)].pop() if free[room(buffer)] else end
-                end = max(end, offsets[buffer] + room(buffer))
-        for buffer in dict.fromkeys(buffers):
-            if last_use.get(buffer) == index and buffer not in kept:
-                free[room(buffer)].append(offsets[buffer])
-    return offsets, end
+        def finish(thread: int, earlier: list[Kernel] = earlier, inputs: set[Buffer] = inputs) -> float:
+            ready = max((placed[k][2] for k in earlier), default=0)
+            moved = [
+                b.size * b.dtype.itemsize
+                for k in earlier
+                if placed[k][0] != thread
+                for b in k.stored & inputs
+            ]
+            return max(ready, free_at[thread]) + sum(
+                _CROSSING_CYCLES + _CROSSING_CYCLES_A_BYTE * n for n in moved
+            )
+
+        thread = min(range(threads), key=finish)
+        free_at[thread] = finish(thread) + kernel.cycles(lanes)
+        placed[kernel] = thread, len(stages[kernel.stage]) + 1, free_at[thread]
+        # Every thread tests the failure flags, so for that all of them wait.
+        others = sorted(placed[k][:2] for k in earlier if placed[k][0] != thread or not kernel.nodes)
+        stages[kernel.stage].append(Phase([(kernel, thread if kernel.nodes else None)], dict(others)))
+    return dict(stages)
