@@ -1,5 +1,6 @@
 """Figures that need a process of their own: prints the one that its arguments name."""
 
+import ctypes
 import re
 import sys
 import time
@@ -24,6 +25,7 @@ def seconds_to_start(step):
 
 def peak_growth(warm_up, call, calls):
     """The most memory that `calls` calls hold at once, above what the process had before any."""
+    ctypes.CDLL(None).malloc_trim(0)  # memory that set-up freed would hide some of the growth
     before = psutil.Process().memory_info().rss
     for _ in range(warm_up):
         call()

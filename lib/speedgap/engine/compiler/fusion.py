@@ -158,6 +158,10 @@ def _fusible(a: Kernel, b: Kernel) -> bool:
     for node in nodes:
         for index, x in enumerate((*node.args, node.out)):
             if (writer := written.get(x.buffer)) and x is not writer.out:
+                if writer.disjoint:  # parts of one buffer can be written together, but not read back
+                    if x is not node.out or not node.disjoint:
+                        return False
+                    continue
                 roams = (node.kind == "product" or (node.op == "take" and index == 0)) and x is not node.out
                 if roams or writer.kind == "reduce" or x.key != writer.out.key:
                     return False

@@ -82,7 +82,9 @@ def matmul(left: Value, right: Value) -> Value:
     large = vectors.stored * left.dtype.itemsize > CORE_CACHE_BYTES / 2
     reused = vectors.buffer.steady or vectors.strides[inner] != 1 or shape[outer] >= _ROWS_WORTH_PACKING
     if large and reused and not batch and shape[inner] > 8 * lanes:
-        panel = lanes * choose_tile(shape[outer], padded(shape[inner]) // lanes, graph.registers)[1]
+        # With few rows, a narrow panel is read in fewer passes, so it streams from the shared cache evenly.
+        narrow = 2 * (graph.registers // 2 <= shape[outer] <= graph.registers - 4)
+        panel = lanes * choose_tile(shape[outer], padded(shape[inner]) // lanes, graph.registers, narrow)[1]
         vectors = _packed(vectors.permute([depth, inner]), panel).window(
             shape, (int(inner == 0), int(inner == 1), panel)
         )

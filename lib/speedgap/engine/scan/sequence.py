@@ -56,12 +56,24 @@ class Sequences:
         """A copy of one step, or of `count` steps."""
         example = self.examples[index]
         copy = torch.empty(example.shape if count is None else (count, *example.shape), dtype=example.dtype)
-        ctypes.memmove(copy.data_ptr(), track[0], copy.nbytes)
+        _move(copy.data_ptr(), track[0], copy.nbytes)
         return copy
 
     def clear_margins(self, tracks: list[Track], length: int) -> None:
         for (start, step), margin in zip(tracks, self.margins, strict=True):
             ctypes.memset(start + length * step, 0, margin)
+
+
+def _move(target: int, source: int, size: int) -> None:
+    """Large copies go through PyTorch, which shares them among its threads."""
+    if size < 2**20 or size % 4:
+        ctypes.memmove(target, source, size)
+        return
+    into, data = (
+        torch.frombuffer((ctypes.c_char * size).from_address(at), dtype=torch.int32)
+        for at in (target, source)
+    )
+    into.copy_(data)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -70,7 +82,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _write(track: Track, tensor: Tensor) -> None:
     tensor = _plain(tensor)
-    ctypes.memmove(track[0], tensor.data_ptr(), tensor.nbytes)
+    _move(track[0], tensor.data_ptr(), tensor.nbytes)
 
 
 def _at(track: Track, step: int) -> Track:
