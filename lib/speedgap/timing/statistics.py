@@ -36,9 +36,6 @@ class Ratio:
     def tie(self) -> bool:
         return not (self.faster or self.slower)
 
-    def inverse(self) -> "Ratio":
-        return Ratio(1 / self.estimate, 1 / self.high, 1 / self.low)
-
     def words(self) -> str:
         """A phrase to put between two names: "2.10× faster than", "tied with" or "1.30× slower than"."""
         if self.tie:

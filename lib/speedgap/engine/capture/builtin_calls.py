@@ -41,8 +41,8 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _NOT_DRAWS = ("shuffle", "seed", "setstate", "set_state", "spawn")
 
 
-def _among(function: Any, group: Any) -> bool:
-    return any(function is member for member in group)
+def among(function: Any, *groups: Any) -> bool:
+    return any(function is member for group in groups for member in group)
 
 
 class BuiltinCalls:
@@ -76,9 +76,9 @@ class BuiltinCalls:
             return objects.store_field(*args)
         if function is object.__init__:
             return None
-        if _among(function, _LOOPERS):
+        if among(function, _LOOPERS):
             return function(*map(objects.iterate, args), **host.fix(kwargs))
-        if _among(function, _ON_ONE_ITERABLE):
+        if among(function, _ON_ONE_ITERABLE):
             if (
                 args
                 and isinstance(args[0], Varying)
@@ -87,9 +87,9 @@ class BuiltinCalls:
             ):
                 return host.compute(function, args[0])
             return function(*map(objects.iterate, args[:1]), *host.fix(args[1:]), **host.fix(kwargs))
-        if _among(function, _ON_COLLECTIONS):
+        if among(function, _ON_COLLECTIONS):
             return self.on_collection(function, args, kwargs)
-        if _among(function, _PURE) or getattr(math, name, None) is function:
+        if among(function, _PURE) or getattr(math, name, None) is function:
             if args and isinstance(args[0], torch.Tensor):
                 if function is abs:
                     return abs(args[0])

@@ -13,7 +13,7 @@ from torch import nn
 from speedgap.engine import internals, places
 from speedgap.engine.capture import optimizers
 from speedgap.engine.capture.attributes import Method
-from speedgap.engine.capture.builtin_calls import BuiltinCalls
+from speedgap.engine.capture.builtin_calls import BuiltinCalls, among
 from speedgap.engine.capture.heap import is_library
 from speedgap.engine.capture.host import ATOMS, Varying, holds, rebuild
 from speedgap.engine.capture.interpreter import Interpreter
@@ -46,10 +46,6 @@ _LOGGERS = [getattr(logging.Logger, level) for level in ("debug", "info", "warni
 _ROOT_LOGGERS = (logging.debug, logging.info, logging.warning, logging.error)
 
 
-def _among(function: Any, *groups: Any) -> bool:
-    return any(function is member for group in groups for member in group)
-
-
 class Calls(Objects):
     def __init__(self) -> None:
         super().__init__()
@@ -75,7 +71,7 @@ class Calls(Objects):
             return self.call(inner, [*first, *args], dict(self.pairs(keywords)) | kwargs)
         if hasattr(type(function), "speedgap_original"):  # accelerated itself, and now part of a larger step
             return self.call(self.host.pin(function.speedgap_original), args, kwargs)
-        if _among(function, _MAKERS, _TYPED_MAKERS):
+        if among(function, _MAKERS, _TYPED_MAKERS):
             return self.make_tensor(function, args, kwargs)
         if (result := self.builtins.call(function, args, kwargs)) is not ABSENT:
             return result
@@ -93,7 +89,7 @@ class Calls(Objects):
             return self.tensor_method(name, args, kwargs)
         if function is nn.functional.one_hot:
             return self.in_torch(_one_hot, args, kwargs, name)
-        if _among(function, _QUERIES) or _is_torch_operation(function, name):
+        if among(function, _QUERIES) or _is_torch_operation(function, name):
             return self.in_torch(function, args, kwargs, name)
         if isinstance(
             method := self.heap.on_class(self.heap.class_of(function), "__call__"), types.FunctionType
@@ -107,17 +103,17 @@ class Calls(Objects):
             return self.module(first, args[1:], kwargs)
         if function is nn.Module.__setattr__ and isinstance(args[2], ATOMS):
             return self.store_field(*args)
-        if _among(function, _MODULE_LISTINGS):
+        if among(function, _MODULE_LISTINGS):
             list(self.heap.modules_under(first))
             return iter(list(function(*self.host.fix(args), **self.host.fix(kwargs))))
         if function is nn.Module.zero_grad:
             weights = self.call(nn.Module.parameters, [first], {})
             return optimizers.zero_gradients(self, list(weights), *args[1:], **kwargs)
-        if _among(function, (torch.autograd.backward, torch.autograd.grad)):
+        if among(function, (torch.autograd.backward, torch.autograd.grad)):
             return self.tensors.differentiate(function, *self.inert_or_refuse(args, kwargs, "autograd"))
-        if _among(function, _LOGGERS, _ROOT_LOGGERS):
+        if among(function, _LOGGERS, _ROOT_LOGGERS):
             return self.builtins.defer(function, args, kwargs)
-        if _among(function, _QUERIES, _QUERIES_TOO):
+        if among(function, _QUERIES, _QUERIES_TOO):
             return function(*args)
         if (result := self.training_call(function, args, kwargs)) is not ABSENT:
             return result

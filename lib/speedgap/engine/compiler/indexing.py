@@ -6,11 +6,9 @@ from typing import Any
 import torch
 
 from speedgap.engine.compiler.graph import Declined
-from speedgap.engine.compiler.operators import clamp, reduce_loss
+from speedgap.engine.compiler.operators import MEAN, clamp, reduce_loss
 from speedgap.engine.compiler.structured import Result, lowers
 from speedgap.engine.compiler.values import Shape, Value
-
-_MEAN = 1
 
 
 def checked(index: Value, size: int, *, wraps: bool = False) -> Value:
@@ -124,7 +122,7 @@ def _class_weights(x: Value, target: Value, weight: Value | None, ignored: int) 
 def nll_loss(_: Result, x: Value, target: Value, weight: Any, reduction: int, ignored: int) -> Any:
     classes, counts, weights = _class_weights(x, target, weight, ignored)
     losses, total = counts.where(-pick(x, -1, classes) * weights, 0).drop([-1]), weights.sum().permute([])
-    return losses.sum().permute([]) / total if reduction == _MEAN else reduce_loss(losses, reduction), total
+    return losses.sum().permute([]) / total if reduction == MEAN else reduce_loss(losses, reduction), total
 
 
 @lowers("nll_loss_backward")
@@ -132,7 +130,7 @@ def nll_loss_backward(
     _: Result, grad: Value, x: Value, target: Value, weight: Any, reduction: int, ignored: int, total: Value
 ) -> Value:
     classes, counts, weights = _class_weights(x, target, weight, ignored)
-    slopes = counts.where(-weights * (grad / total if reduction == _MEAN else grad).unsqueeze(-1), 0)
+    slopes = counts.where(-weights * (grad / total if reduction == MEAN else grad).unsqueeze(-1), 0)
     return classes.apply("eq", x.graph.iota(x.shape, -1)).where(slopes, 0)
 
 

@@ -15,7 +15,7 @@ from speedgap.engine.compiler.graph import Declined
 from speedgap.engine.compiler.values import COMPARISONS, Operand, Value
 
 Lowering = Callable[..., Any]
-_MEAN, _SUM = 1, 2
+MEAN, SUM = 1, 2
 
 
 def exp(x: Value) -> Value:
@@ -110,13 +110,13 @@ def _silu_backward(grad: Value, x: Value) -> Value:
 
 
 def reduce_loss(losses: Value, reduction: int) -> Value:
-    if reduction not in (_MEAN, _SUM):
+    if reduction not in (MEAN, SUM):
         return losses
-    return (losses.mean() if reduction == _MEAN else losses.sum()).permute([])
+    return (losses.mean() if reduction == MEAN else losses.sum()).permute([])
 
 
 def _loss_gradient(slopes: Value, grad: Value, reduction: int) -> Value:
-    return slopes * (grad / slopes.numel if reduction == _MEAN else grad)
+    return slopes * (grad / slopes.numel if reduction == MEAN else grad)
 
 
 def _huber(error: Value, delta: float) -> Value:
