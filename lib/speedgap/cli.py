@@ -55,3 +55,39 @@ def redraw(root: Root = Path()) -> None:
 
     project = Project(root, typer.echo)
     _finish(project.redraw(), project.reports / "index.html")
+
+
+@app.command()
+def pack(
+    notebook: Annotated[str, typer.Argument(help="The start of one notebook's name, such as 03.")] = "",
+    archive: Annotated[Path, typer.Option(help="The file to write.")] = Path("records.zip"),
+    params: Annotated[str, typer.Option(help='Other parameters, such as "device=cpu".')] = "",
+    root: Root = Path(),
+) -> None:
+    """Time the notebooks' variants without Jupyter, and pack the records into one archive."""
+    from speedgap.report.archive import pack_records
+    from speedgap.report.execution import NotebookFailed, parse_parameters
+    from speedgap.report.reproduce import Project
+
+    try:
+        parameters = parse_parameters(shlex.split(params))
+        failures = pack_records(Project(root, typer.echo), notebook, parameters, archive)
+    except (ValueError, NotebookFailed) as error:
+        typer.echo(f"speedgap: {error}", err=True)
+        raise typer.Exit(2) from None
+    raise typer.Exit(1 if failures else 0)
+
+
+@app.command()
+def unpack(archive: Path, root: Root = Path()) -> None:
+    """Store an archive's records under figures/, and rebuild the figures, pages and README table."""
+    from speedgap.report.archive import unpack_records
+    from speedgap.report.reproduce import Project
+
+    project = Project(root, typer.echo)
+    try:
+        failures = unpack_records(project, archive)
+    except ValueError as error:
+        typer.echo(f"speedgap: {error}", err=True)
+        raise typer.Exit(2) from None
+    _finish(failures, project.reports / "index.html")
