@@ -1,90 +1,25 @@
-"""Measures every target. Words on the command line select rows; a full run rewrites docs/speed.md's table."""
+"""Measures every target. Words on the command line select rows; a whole table is written to docs/speed.md."""
 
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import jax
 import torch
 
-from benchmarks import anything_else, convolutions, forwards, posts, recurrent, small_steps, trainers
-from speedgap import check_equal, compare, scan
+from benchmarks import recurrent
+from benchmarks.targets import GPU_TARGETS, GROUPS, LEVEL, TARGETS
+from speedgap import compare, scan
 from speedgap.display import Table, duration, quantity, significant
 from speedgap.report.pages import replace_between_marks
 from speedgap.timing.machine import describe_machine
 
-LEVEL = 0.95
 HEADER = ("Work", "Eager", "speedgap", "Against", "Its time", "Speed-up (95%)", "Must", "Goal", "Verdict")
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    variants: Callable[[], dict]
-    must: float | None = None
-    goal: float | None = None
-    against: tuple[str, ...] = ()  # by default, whichever peer is fastest
-    group: str = ""
-    options: dict = field(default_factory=dict)
-
-
-# A group's target is for the geometric mean of its rows.
-GROUPS = dict.fromkeys(("ten other steps", "four other cells", "three other networks"), (1.5, 2))
-# Past a few million activations, one that rounds to the other side of a ReLU's kink is to be expected.
-LARGE = {"check": partial(check_equal, rtol=5e-3, atol=1e-3), "steps": 5}
-TARGETS = [
-    Target("Question 1, DDQN step", posts.question_1, 1.5, 2),
-    Target("Question 2, tiny forward, float64", forwards.question_2, 2, 4),
-    Target("Tiny forward, 4-32-32-2, tanh", partial(forwards.policy, [4, 32, 32, 2], (), "tanh"), 2, 4),
-    Target(
-        "Tiny forward, 17-64-64-6, batch 4", partial(forwards.policy, [17, 64, 64, 6], (4,), "relu"), 2, 4
-    ),
-    Target("Question 5, actor update", partial(posts.question_5, posts.actor_update, "actor_update"), 2, 3),
-    Target("Question 5, learn step", partial(posts.question_5, posts.learn_step, "learn"), 2, 3),
-    *(
-        Target(f"Step: {name}", partial(trainers.variants, step), group="ten other steps")
-        for name, step in small_steps.STEPS.items()
-    ),
-    Target("Question 3, single cell", recurrent.single_cell, 2, against=("eager",)),
-    Target("Question 3, single cell", recurrent.single_cell, goal=2, against=("JAX",)),
-    Target(
-        "Question 3, 100 steps",
-        recurrent.posted_sequence,
-        2,
-        against=("JAX",),
-        options={"steps": 2, "rounds": 12},
-    ),
-    Target("Question 3, 100 steps", recurrent.posted_sequence, LEVEL, 1.3, against=("nn.LSTM",)),
-    *(
-        Target(
-            f"Cell: {name}",
-            partial(recurrent.other_cell, *cell),
-            group="four other cells",
-            options={"steps": 1},
-        )
-        for name, cell in recurrent.CELLS.items()
-    ),
-    Target("Question 4, stride 2", convolutions.question_4, 2, 4, options={"steps": 4, "rounds": 7}),
-    *(
-        Target(
-            f"Network: {name}", partial(trainers.variants, step), group="three other networks", options=LARGE
-        )
-        for name, step in convolutions.NETWORKS.items()
-    ),
-    *(
-        Target(f"Other: {name}", partial(anything_else.large, step), LEVEL, options=LARGE)
-        for name, step in anything_else.STEPS.items()
-    ),
-    Target("Other: one operation, not capturable", anything_else.uncapturable, LEVEL),
-]
 STARTUPS = {"ddqn_step": (60, 10), "learn_step": (120, 10)}
 
 
@@ -100,11 +35,16 @@ def bars(must, goal):
     return ["level" if bar == LEVEL else f"{bar:g}×" if bar else "" for bar in (must, goal)]
 
 
-def measure(target, results):
+def measure(target, results, device):
     """Targets of one name judge one measurement."""
     if target.name not in results:
         torch.compiler.reset()
-        with jax.enable_x64("float64" in target.name):
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = target.tf32, True
+        with (
+            jax.enable_x64("float64" in target.name),
+            jax.default_device(jax.devices("gpu" if device == "cuda" else "cpu")[0]),
+            jax.default_matmul_precision("default" if target.tf32 else "highest"),
+        ):
             options = {"check": True, "steps": 6, "seed": 0, "seconds": 1.0} | target.options
             results[target.name] = compare(target.variants(), **options)
         print(f"\n{target.name}\n{results[target.name]}", flush=True)
@@ -166,13 +106,10 @@ def memory_rows():
     )
 
 
-def main(words):
-    def chosen(name):
-        return not words or any(word.lower() in name.lower() for word in words)
-
+def target_rows(targets, device):
     rows, groups, results = [], {}, {}
-    for target in filter(lambda target: chosen(target.name), TARGETS):
-        speedup, row = measure(target, results)
+    for target in targets:
+        speedup, row = measure(target, results, device)
         rows.append(row)
         if target.group:
             groups.setdefault(target.group, []).append(speedup or 1e-9)
@@ -187,14 +124,32 @@ def main(words):
                         verdict(mean, *bar),
                     )
                 )
-    rows += [*(startup_rows() if chosen("start-up") else ()), *(memory_rows() if chosen("memory") else ())]
-    machine = describe_machine(torch.get_num_threads())
+    return rows
+
+
+def report(rows, device, whole):
+    machine = describe_machine(torch.get_num_threads(), device)
     note = f"{machine.label}; {', '.join(f'{name} {version}' for name, version in machine.versions.items())}."
     print(f"\n{Table(HEADER, rows, [note])}")
-    if not words:
+    if whole:
         lines = [f"| {' | '.join(row)} |" for row in (HEADER, ["---"] * len(HEADER), *rows)]
-        replace_between_marks(Path("docs/speed.md"), "\n".join(["", *lines, "", note, ""]))
-    return int(any("MISSED" in row[-1] for row in rows))
+        replace_between_marks(Path("docs/speed.md"), "\n".join(["", *lines, "", note, ""]), device)
+    return any("MISSED" in row[-1] for row in rows)
+
+
+def main(words):
+    def chosen(name):
+        return not words or any(word.lower() in name.lower() for word in words)
+
+    rows = target_rows([target for target in TARGETS if chosen(target.name)], "cpu")
+    rows += [*(startup_rows() if chosen("start-up") else ()), *(memory_rows() if chosen("memory") else ())]
+    missed = bool(rows) and report(rows, "cpu", not words)
+    targets = [target for target in GPU_TARGETS if chosen(target.name)]
+    if targets and not (torch.cuda.is_available() and jax.default_backend() == "gpu"):
+        print("\nThe GPU rows are left out: they need a GPU that both PyTorch and JAX can use.")
+    elif targets:
+        missed |= report(target_rows(targets, "cuda"), "cuda", targets == GPU_TARGETS)
+    return int(missed)
 
 
 if __name__ == "__main__":

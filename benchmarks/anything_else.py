@@ -33,8 +33,8 @@ STEPS = {
 }
 
 
-def large(step):
-    return {"eager": in_torch(step), "speedgap": in_torch(step, accelerate)}
+def large(step, device="cpu"):
+    return {"eager": in_torch(step, device=device), "speedgap": in_torch(step, accelerate, device=device)}
 
 
 def uncapturable():

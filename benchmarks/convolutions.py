@@ -1,30 +1,27 @@
 """Networks with few channels."""
 
 import jax
-import tensorflow as tf
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from benchmarks import trainers
-from benchmarks.posts import autoencoder_step
+from benchmarks.peers import tensorflow_twin_of, tf
+from benchmarks.posts import autoencoder_step, beside_peers
 from benchmarks.small_steps import Step, squared
-from speedgap import accelerate
 from speedgap.questions import autoencoder
-from speedgap.questions.autoencoder import jax_twin, tensorflow_twin
+from speedgap.questions.autoencoder import jax_twin
 from speedgap.questions.autoencoder.images import generated_images
 from speedgap.questions.weights import dense
 
 
-def question_4():
+def question_4(device="cpu"):
     twin = autoencoder.network(2), generated_images(), 2
-    return {
-        "eager": autoencoder_step(),
-        "speedgap": autoencoder_step(accelerate),
-        "tf.function": tensorflow_twin.step(*twin, "graph"),
-        "TensorFlow XLA": tensorflow_twin.step(*twin, "xla"),
-        "JAX": jax_twin.step(*twin),
-    }
+
+    def in_tensorflow(mode):
+        return tensorflow_twin_of("autoencoder").step(*twin, mode)
+
+    return beside_peers(autoencoder_step, in_tensorflow, jax_twin.step(*twin), device)
 
 
 def convolve(ops, w, layer, x, stride=1, padding=0):

@@ -7,10 +7,10 @@ from functools import partial
 import jax
 import numpy as np
 import onnxruntime
-import tensorflow as tf
 import torch
 from torch import nn
 
+from benchmarks.peers import tf
 from benchmarks.small_steps import stack, through
 from benchmarks.trainers import JAX, TENSORFLOW
 from speedgap import accelerate
@@ -59,14 +59,16 @@ def policy(sizes, batch, activation):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     run, names, feed = onnxruntime.InferenceSession(exported.getvalue(), options).run, ["y"], {"x": array}
-    in_tensorflow = tf.function(
-        lambda x: through(weights, x[None], getattr(TENSORFLOW, activation))[0], jit_compile=True
-    )
-    return in_torch(model, x) | {
+    variants = in_torch(model, x)
+    if tf:
+        network = tf.function(
+            lambda x: through(weights, x[None], getattr(TENSORFLOW, activation))[0], jit_compile=True
+        )
+        variants["TensorFlow XLA"] = partial(network, tf.constant(array))
+    return variants | {
         "NumPy": partial(in_numpy, array),
         "ONNX Runtime": lambda: run(names, feed)[0],
         "JAX": partial(
             jax.jit(lambda x: through(weights, x, getattr(JAX, activation))), jax.device_put(array)
         ),
-        "TensorFlow XLA": partial(in_tensorflow, tf.constant(array)),
     }

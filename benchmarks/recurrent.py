@@ -1,17 +1,20 @@
 """Recurrent cells, forward and backward, beside JAX's `scan` and `nn.LSTM`."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import torch
 
+from benchmarks.peers import GRAPHED, compiled
 from benchmarks.small_steps import layer_norm
 from benchmarks.trainers import JAX
 from speedgap import Variant, accelerate, scan
 from speedgap.engine.scan.plain import members_of, plain_loop
 from speedgap.frameworks import to_numpy
 from speedgap.questions import lstm
+from speedgap.questions.cuda_graphs import as_cuda_graph
 from speedgap.questions.jax_training import Loop
 from speedgap.questions.lstm import cells, jax_twin
 from speedgap.questions.weights import in_torch_layout, twin_weights
@@ -29,30 +32,31 @@ def iteration(cell, inputs, forward, wrap=lambda step: step):
     return Variant(wrap(step), state=lambda: lstm.gradients(cell, inputs))
 
 
-def single_cell():
+def single_cell(device="cpu"):
     def in_torch(wrap):
-        cell, inputs = lstm.problem()
+        cell, inputs = lstm.problem(device=device)
         return iteration(cell, inputs, cell, wrap)
 
-    return {
-        "eager": in_torch(lambda step: step),
-        "speedgap": in_torch(accelerate),
-        "JAX": jax_twin.forward_backward(*lstm.problem()),
-    }
+    variants = {"eager": in_torch(lambda step: step), "speedgap": in_torch(accelerate)}
+    if device == "cuda":
+        cell, inputs = lstm.problem(device=device)
+        graphed = partial(as_cuda_graph, weights=[*cell.parameters(), *inputs[:3]])
+        variants[GRAPHED] = iteration(cell, inputs, compiled(cell), graphed)
+    return variants | {"JAX": jax_twin.forward_backward(*lstm.problem())}
 
 
-def looped(loop, length=LENGTH):
-    cell, inputs = lstm.problem(length=length)
+def looped(loop, length=LENGTH, device="cpu"):
+    cell, inputs = lstm.problem(length=length, device=device)
     return iteration(cell, inputs, lambda xs, state: loop(cell, xs, state)[1])
 
 
-def posted_sequence():
-    cell, inputs = lstm.problem(length=LENGTH)
+def posted_sequence(device="cpu"):
+    cell, inputs = lstm.problem(length=LENGTH, device=device)
     layer = lstm.as_builtin(cell)
     builtin = iteration(cell, inputs, lambda xs, s: [x[0] for x in layer(xs, (s[0][None], s[1][None]))[1]])
     return {
-        "eager": looped(plain_loop),
-        "speedgap": looped(scan),
+        "eager": looped(plain_loop, device=device),
+        "speedgap": looped(scan, device=device),
         "nn.LSTM": replace(builtin, state=lambda: lstm.builtin_gradients(layer, inputs)),
         "JAX": jax_twin.forward_backward(*lstm.problem(length=LENGTH)),
     }
@@ -114,12 +118,12 @@ CELLS = {
 }
 
 
-def other_cell(kind, twin, hidden, batch):
+def other_cell(kind, twin, hidden, batch, device="cpu"):
     def problem():
         torch.manual_seed(0)
-        xs, seeds = torch.randn(2, LENGTH, batch, hidden)
-        state = torch.zeros(batch, hidden)
-        return kind(hidden, hidden), xs.requires_grad_(), state if twin is gru else (state, state), seeds
+        xs, seeds = torch.randn(2, LENGTH, batch, hidden).to(device)
+        cell, state = kind(hidden, hidden).to(device), torch.zeros(batch, hidden, device=device)
+        return cell, xs.requires_grad_(), state if twin is gru else (state, state), seeds
 
     def in_torch(loop):
         cell, xs, state, seeds = problem()

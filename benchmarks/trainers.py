@@ -6,19 +6,18 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import optax
-import tensorflow as tf
 import torch
 from torch import nn
 
+from benchmarks.peers import compiled, in_tensorflow_modes, tensorflow_training, tf
 from speedgap import Variant, accelerate
 from speedgap.frameworks import to_numpy
-from speedgap.questions import jax_training, tensorflow_training
+from speedgap.questions import jax_training
 from speedgap.questions.weights import training_state, twin_weights
 
 LEARNING_RATE = 1e-3
-compile_same_noise = partial(torch.compile, dynamic=False, options={"fallback_random": True})
 
-TENSORFLOW = SimpleNamespace(
+TENSORFLOW = tf and SimpleNamespace(
     **{
         name: getattr(tf.nn, name)
         for name in ("relu", "tanh", "gelu", "softmax", "log_softmax", "softplus", "sigmoid")
@@ -49,8 +48,9 @@ def problem(step):
     return step.model(), step.batch()
 
 
-def in_torch(step, wrap=lambda f: f, wrap_loss=lambda f: f, **adam_options):
+def in_torch(step, wrap=lambda f: f, wrap_loss=lambda f: f, device="cpu", **adam_options):
     model, batch = problem(step)
+    model, batch = model.to(device), [x.to(device) for x in batch]
     optimizer, loss_of = (
         torch.optim.Adam(model.parameters(), LEARNING_RATE, **adam_options),
         wrap_loss(step.loss),
@@ -155,8 +155,7 @@ def variants(step):
     return {
         "eager": in_torch(step),
         "speedgap": in_torch(step, accelerate),
-        "torch.compile": in_torch(step, wrap_loss=compile_same_noise, fused=True),
-        "tf.function": twin.in_tensorflow("graph"),
-        "TensorFlow XLA": twin.in_tensorflow("xla"),
+        "torch.compile": in_torch(step, wrap_loss=compiled, fused=True),
+        **in_tensorflow_modes(twin.in_tensorflow),
         "JAX": twin.in_jax(),
     }

@@ -59,6 +59,16 @@ def wait_for_devices() -> None:
             jax.block_until_ready(jax.live_arrays())
 
 
+def share_gpu_at_full_precision() -> None:
+    """Keep float32 from being rounded to TF32, and peers from reserving the whole GPU when they start."""
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
 def seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)

@@ -1,7 +1,12 @@
 import math
+from collections import OrderedDict
 
 import pytest
+import simulator
+import torch
+from torch.utils._device import device_decorator
 
+from speedgap import scan
 from speedgap.engine import choice
 
 
@@ -19,3 +24,29 @@ def no_stopwatch():
         patch.setattr(choice, "_WORTH_SWITCHING", math.inf)
         patch.setattr(choice, "_MOST_TRIALS", 2)
         yield
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        marks = {"cuda": pytest.mark.gpu, "simulated": pytest.mark.simulated}
+        only = metafunc.definition.get_closest_marker("only_on")
+        devices = [name for name in ("cpu", "simulated", "cuda") if not only or name in only.args]
+        cases = [pytest.param(name, marks=marks.get(name, ())) for name in devices]
+        metafunc.parametrize("device", cases, indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Where the test's tensors are made. On a GPU eager PyTorch is held to full precision."""
+    monkeypatch.setattr(scan, "_kinds", OrderedDict())
+    if request.param == "simulated":
+        simulator.install(monkeypatch)
+    if request.param != "cuda":
+        yield request.param
+        return
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    for kind in (torch.optim.Adam, torch.optim.RMSprop):
+        # Without a default device, an optimizer counts its steps on the CPU.
+        monkeypatch.setattr(kind, "_init_group", device_decorator("cpu", kind._init_group))
+    with torch.device("cuda"):
+        yield request.param

@@ -132,7 +132,7 @@ def test_a_missing_private_call_means_eager(monkeypatch):
 def test_the_number_of_compiled_shapes_is_bounded():
     fast = accelerate(lambda x: x * 2)
     assert all(fast(torch.ones(size)).sum() == 2 * size for size in range(1, 40) for _ in range(4))
-    assert sum(attempt.chosen != "eager" for attempt in fast.explain().attempts) == choice.MOST_COMPILED
+    assert sum(attempt.chosen != "eager" for attempt in fast.explain().attempts) == choice.MOST_PATHS
 
 
 def test_memory_stays_flat():

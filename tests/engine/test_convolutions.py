@@ -6,7 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 from twins import everything_in, run_twins
 
+from speedgap.engine.compiler import stock_kernels
 from speedgap.questions import autoencoder
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def training(make_model, shape, dtype=torch.float64):
@@ -29,7 +32,9 @@ def training(make_model, shape, dtype=torch.float64):
 
 
 def assert_all_native(program):
-    assert run_twins(program, atol=1e-13).attempts[0].left_to_pytorch == ()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stock_kernels, "choices", lambda trace: {"CUDA graph": set()})
+        assert run_twins(program, atol=1e-13).attempts[0].left_to_pytorch == ()
 
 
 def pairs(low, high):

@@ -14,6 +14,8 @@ from twins import everything_in, run_twins
 from speedgap import accelerate
 from speedgap.engine.compiler import machine_code
 
+pytestmark = pytest.mark.usefixtures("device")
+
 POINTWISE = [
     lambda x, y: x + 2 * y,
     lambda x, y: torch.sub(x, y, alpha=0.5) * y,

@@ -23,6 +23,8 @@ from speedgap import accelerate
 from speedgap.engine import choice
 from speedgap.questions import actor
 
+pytestmark = pytest.mark.usefixtures("device")
+
 SCALE = 1.0
 
 

@@ -13,6 +13,8 @@ from speedgap.engine.scan.plain import members_of, plain_loop
 from speedgap.questions.lstm import Cell
 from speedgap.questions.lstm.cells import GruCell, LayerNormCell, MultiplicativeCell, PeepholeCell
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 class Odd(nn.Module):
     """Tied and frozen weights, a weight that is also used whole, a changing number, and x used directly."""

@@ -26,7 +26,8 @@ class Arena:
     def __init__(self, program: Program) -> None:
         self.program, self.memory = program, pages(program.arena_bytes)
         self.bytes = np.frombuffer(self.memory, np.uint8)
-        self.table = np.frombuffer(pages(WORD * (FIRST_ENTRY + ENTRY_WORDS * len(program.entries))), np.int64)
+        table_bytes = WORD * (FIRST_ENTRY + ENTRY_WORDS * len(program.entries))
+        self.table = np.frombuffer(pages(table_bytes + -table_bytes % mmap.PAGESIZE), np.int64)
         self.table[ARENA] = self.bytes.ctypes.data
         self.table_address = self.table.ctypes.data
 
@@ -36,7 +37,7 @@ class Arena:
     def tensor(self, buffer: Buffer) -> torch.Tensor:
         with torch.inference_mode(False):
             if not buffer.size:
-                return torch.empty(0, dtype=buffer.dtype)
+                return torch.empty(0, dtype=buffer.dtype, device="cpu")
             offset = self.program.offsets[buffer]
             return torch.frombuffer(self.memory, dtype=buffer.dtype, count=buffer.size, offset=offset)
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,21 +12,21 @@ from speedgap.checks.equality import Mismatch
 from speedgap.engine import internals
 from speedgap.engine.arena import Arena
 from speedgap.engine.capture.trial import capture
+from speedgap.engine.compiler import stock_kernels
 from speedgap.engine.compiler.fusion import fuse
-from speedgap.engine.compiler.lowering import Handover, Lowerer
+from speedgap.engine.compiler.lowering import Lowerer, views_in
 from speedgap.engine.compiler.program import MOST_CHAINS, Compiler
 from speedgap.engine.explanation import EAGER, Attempt, Candidate
 from speedgap.engine.places import Checkpoint
 from speedgap.engine.replay import Linker, Replay
-from speedgap.engine.trace import MISS, Operation, Trace, Unsupported
+from speedgap.engine.trace import MISS, MOST_PATHS, Operation, Trace, Unsupported, engine_module
 from speedgap.engine.verification import verify
 
 # A compiled path must beat eager by more than the noise in these short timings.
 _WORTH_SWITCHING = 0.92
 _TRIAL_SECONDS, _MOST_TRIALS = 0.1, 40
-MOST_COMPILED = 8
 # Chains win near-ties, because they keep their speed when a virtual machine's cores are moved apart.
-_FOR_CHAINS = 0.88
+_FOR_CHAINS, _IN_CHAINS = 0.88, " in chains"
 _LONGEST_CHAINED_CYCLES = 500_000
 
 
@@ -39,7 +39,7 @@ class _Contender:
     name: str
     replay: Replay
     arena: Arena
-    chains: bool
+    facts: dict[str, Any]
     outcome: tuple[Any, Checkpoint] | None = None
     seconds: float | None = None
     verdict: str = ""
@@ -48,31 +48,26 @@ class _Contender:
 class Contest:
     """`prepare` leaves no trace. Then the caller makes the real call, and `decide` judges against it."""
 
-    def __init__(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: set[int]
+    ) -> None:
+        """`compiled` identifies the programs that this function already has, to bound their number."""
         self.function, self.name, self.args, self.kwargs = function, name, args, kwargs
+        self.compiled = compiled
         self.contenders: list[_Contender] = []
-        self.facts: dict[str, Any] = {}
         self.trace = Trace()
 
-    def prepare(self, compiled: set[int]) -> None:
-        """`compiled` identifies the programs that this function already has, to bound their number."""
-        trace = self.trace = capture(self.function, self.args, self.kwargs)
-        lowered = Lowerer(trace).run()
-        compiler = Compiler(lowered, fuse(lowered), self.name)
-        if len(compiled | {hash(compiler.source)}) > MOST_COMPILED:
+    def _admit(self, identity: object) -> None:
+        if len(self.compiled | {hash(identity)}) > MOST_PATHS:
             raise Unsupported(
-                f"{MOST_COMPILED} shapes or paths are compiled already; pad inputs to fewer shapes"
+                f"{MOST_PATHS} shapes or paths are compiled already; pad inputs to fewer shapes"
             )
-        compiled.add(hash(compiler.source))
-        handed = [step.event for step in lowered.steps if isinstance(step, Handover)]
-        self.facts = {
-            "operations": sum(isinstance(event, Operation) for event in trace.events),
-            "kernels": len(compiler.names),
-            "left_to_pytorch": tuple(
-                {e.target.overloadpacket.__name__: 0 for e in handed if isinstance(e, Operation)}
-            ),
-        }
-        self.before = Checkpoint(trace.places.values())
+        self.compiled.add(hash(identity))
+
+    def _cpu_linkers(self) -> Iterator[tuple[str, Linker, int]]:
+        lowered = Lowerer(self.trace).run()
+        compiler = Compiler(lowered, fuse(lowered), self.name)
+        self._admit(compiler.source)
         counts = compiler.thread_counts()
         # Chains reuse less memory, and large kernels gain more from being split.
         small = all(
@@ -81,9 +76,30 @@ class Contest:
         for threads, chains in [(n, False) for n in counts] + [
             (n, True) for n in counts if small and 1 < n <= MOST_CHAINS
         ]:
-            linker = Linker(trace, lowered, compiler.program(threads, chains=chains))
-            name = f"compiled, {threads} thread{'s' * (threads > 1)}{' in chains' * chains}"
-            contender = _Contender(name, linker.link(), linker.arena, chains)
+            name = f"compiled, {threads} thread{'s' * (threads > 1)}{_IN_CHAINS * chains}"
+            program = compiler.program(threads, chains=chains)
+            yield name, Linker(self.trace, lowered, program), program.kernels
+
+    def _gpu_linkers(self) -> Iterator[tuple[str, Linker, int]]:
+        self._admit(tuple((x.name, *(v.geometry for v in views_in(x.args))) for x in self.trace.operations))
+        for name, stock in stock_kernels.choices(self.trace).items():
+            lowered = Lowerer(self.trace, stock=stock).run()
+            kernels = fuse(lowered)
+            host = Compiler(lowered, kernels, self.name).program(1)
+            linker = engine_module("gpu.replay").GpuLinker(self.trace, lowered, host, kernels, self.name)
+            yield name, linker, linker.executor.program.launches
+
+    def prepare(self) -> None:
+        trace = self.trace = capture(self.function, self.args, self.kwargs)
+        self.before = Checkpoint(trace.places.values())
+        for name, linker, kernels in self._gpu_linkers() if trace.on_gpu else self._cpu_linkers():
+            handed = [step.event for step in linker.lowered.handovers]
+            facts = {
+                "operations": len(trace.operations),
+                "kernels": kernels,
+                "left_to_pytorch": tuple({e.name: 0 for e in handed if isinstance(e, Operation)}),
+            }
+            contender = _Contender(name, linker.link(), linker.arena, facts)
             self.contenders.append(contender)
             try:
                 result = contender.replay(self.args, self.kwargs)
@@ -102,7 +118,7 @@ class Contest:
                     raise Mismatch(
                         "it refused the call that it was made from: tensors that it changes may overlap"
                     )
-                verify(contender.outcome, (result, after))
+                verify(contender.outcome, (result, after), stock_kernels.may_use_tf32(self.trace))
             except Mismatch as mismatch:
                 contender.verdict = f"wrong: {mismatch}"
         right = [contender for contender in self.contenders if not contender.verdict]
@@ -119,7 +135,9 @@ class Contest:
             if right:
                 self.before.restore()
                 after.restore()
-        best = min(right, key=lambda c: (c.seconds or 0) * (_FOR_CHAINS if c.chains else 1), default=None)
+        best = min(
+            right, key=lambda c: (c.seconds or 0) * (_FOR_CHAINS if _IN_CHAINS in c.name else 1), default=None
+        )
         if best and not worth_switching(best.seconds or 0, eager_seconds):
             best = None
         rows = [Candidate(EAGER, eager_seconds, "slower" if best else "chosen")]
@@ -128,7 +146,9 @@ class Contest:
             for c in self.contenders
         ]
         spent = time.perf_counter() - started
-        attempt = Attempt(call, best.name if best else EAGER, tuple(rows), spent, **self.facts)
+        attempt = Attempt(
+            call, best.name if best else EAGER, tuple(rows), spent, **(best or self.contenders[0]).facts
+        )
         if best:
             best.replay.__globals__["audible"] = True
             # The compiled step has memory of its own, so what the eager calls freed would only lie idle.
@@ -142,8 +162,10 @@ class Contest:
             sum(times) < _TRIAL_SECONDS and len(times) < _MOST_TRIALS
         ):
             self.before.restore()
+            self.trace.wait()
             start = time.perf_counter()
             run(self.args, self.kwargs)
+            self.trace.wait()
             times.append(time.perf_counter() - start)
         return min(times)
 

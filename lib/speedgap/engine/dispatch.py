@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from speedgap.engine.explanation import EAGER, Attempt, Explanation, failed_attempt
-from speedgap.engine.trace import MISS, Unsupported, engine_module
+from speedgap.engine.trace import MISS, MOST_PATHS, Unsupported, engine_module
 
 # The first call creates optimizer state and the like; the second shows the steady path.
 _CALLS_BEFORE_CAPTURE = 3
 # A path that turns up only now and then is compiled once it has been seen this often.
 _SCATTERED_MISSES = 6
 _LONGEST_CALL_SECONDS = 30.0
-_MOST_ATTEMPTS_KEPT, _MOST_PATHS = 20, 8
+_MOST_ATTEMPTS_KEPT = 20
 
 
 def _no_path(args: Any, kwargs: Any) -> Any:
@@ -85,7 +85,7 @@ class Dispatcher:
             rest = [
                 other for other in (self.first, *self.others) if other is not path and other is not _no_path
             ]
-            self.first, self.others = path, rest[: _MOST_PATHS - 1]
+            self.first, self.others = path, rest[: MOST_PATHS - 1]
 
     def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         started, call = time.perf_counter(), self.eager_calls
@@ -96,13 +96,17 @@ class Dispatcher:
                 raise Unsupported(
                     f"a call takes over {_LONGEST_CALL_SECONDS:.0f} s; accelerate one step of it"
                 )
-            contest = engine_module("choice").Contest(self.function, self.name, args, kwargs)
-            contest.prepare(self.compiled)
+            contest = engine_module("choice").Contest(self.function, self.name, args, kwargs, self.compiled)
+            contest.prepare()
+            contest.trace.wait()
         except Exception as error:
             self.note(failed_attempt(error, call, started))
         else:
-            result = self.timed(args, kwargs)
-            path, attempt = contest.decide(result, self.latest_seconds, call, started + self.latest_seconds)
+            start = time.perf_counter()
+            result = self.function(*args, **kwargs)
+            contest.trace.wait()
+            seconds = time.perf_counter() - start
+            path, attempt = contest.decide(result, seconds, call, started + seconds)
             self.note(attempt)
             if path:
                 self.prefer(path)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as module_globals
 from torch.optim import optimizer as optimizer_globals
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
@@ -181,8 +182,35 @@ def ambient_readers() -> dict[Callable[[], Any], str]:
         torch._C._is_tracing: "torch.jit.trace",
         torch._C._are_functorch_transforms_active: "a torch.func transform",
         torch._C._len_torch_dispatch_stack: "a dispatch mode",
-        torch._C._is_torch_function_mode_enabled: "a default device or a function mode",
+        torch._C._is_torch_function_mode_enabled: "",
+        torch._C._len_torch_function_stack: "",
     }
+
+
+def gpu_readers() -> dict[Callable[[], Any], str]:
+    """The same for a step on a GPU. Asking starts CUDA, so it is done only where that is running."""
+    if not torch.cuda.is_initialized():
+        return {}
+    return {torch._C._cuda_isCurrentStreamCapturing: "a CUDA graph's capture", torch._C._cuda_getDevice: ""}
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` set, provided that no other function mode is on."""
+    if not (modes := torch._C._len_torch_function_stack()):
+        return None
+    if modes > 1 or type(mode := torch._C._get_function_stack_at(0)) is not DeviceContext:
+        raise Unsupported("a function mode is on; switch it off for the fast path")
+    return mode.device
+
+
+def gpu_precisions() -> tuple[str, str]:
+    """How PyTorch may compute float32 products, and convolutions: "tf32" means with fewer bits."""
+    setting = torch._C._get_fp32_precision_getter
+    return setting("cuda", "matmul"), setting("cuda", "conv")
+
+
+def raw_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def global_hook_slots() -> dict[str, list[tuple[dict[str, Any], str]]]:

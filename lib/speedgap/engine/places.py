@@ -64,6 +64,8 @@ def stream(generator: Any) -> Place:
         return Place(label, lambda: bits.state, lambda state: setattr(bits, "state", state))
     if isinstance(generator, np.random.RandomState):
         return Place(label, lambda: generator.get_state(legacy=False), generator.set_state)
+    if generator.device.type == "cuda":
+        return Place(label, generator.get_offset, generator.set_offset)
     return Place(label, generator.get_state, generator.set_state)
 
 

@@ -48,14 +48,6 @@ class Miss(Exception):
     """This call departs from the captured one."""
 
 
-def _allocator(result: Result) -> Callable[[], torch.Tensor]:
-    geometry, dtype = result.view.geometry, result.view.block.dtype
-    make = functools.partial(torch.empty_strided, geometry.shape, geometry.strides, dtype=dtype)
-    if result.inference != torch.is_inference_mode_enabled():
-        return torch.inference_mode(result.inference)(make)
-    return make
-
-
 class Linker:
     def __init__(self, trace: Trace, lowered: Lowered, program: Program) -> None:
         self.trace, self.lowered, self.program = trace, lowered, program
@@ -75,8 +67,30 @@ class Linker:
         """An expression that reads or writes a one-element buffer as a Python number."""
         return f"{self.name(self.arena.cell(buffer))}[0]"
 
+    def device_of(self, block: Block) -> torch.device:
+        return torch.device("cpu")
+
+    def tensor(self, buffer: Buffer) -> torch.Tensor:
+        return self.arena.tensor(buffer)
+
+    def reuses(self, result: Result) -> bool:
+        return True
+
+    def allocator(self, result: Result) -> Callable[[], torch.Tensor]:
+        geometry, block = result.view.geometry, result.view.block
+        make = functools.partial(
+            torch.empty_strided,
+            geometry.shape,
+            geometry.strides,
+            dtype=block.dtype,
+            device=self.device_of(block),
+        )
+        if result.inference != torch.is_inference_mode_enabled():
+            return torch.inference_mode(result.inference)(make)
+        return make
+
     def link(self) -> Replay:
-        results = [_allocator(result)() for result in self.trace.results]
+        results = [self.allocator(result)() for result in self.trace.results]
         self.names["assumptions_hold"] = runtime.builtin(
             [*self.assumptions(), *self.acquisitions(results)], self.referents
         )
@@ -88,8 +102,7 @@ class Linker:
             if isinstance(step, str):
                 self.lines.append(step)
             elif isinstance(step, Handover):
-                self.run_stage()
-                self.hand_over(step)
+                self.reach(step)
             elif step.origin == "scalar":
                 self.lines.append(f"{self.cell(self.lowered.buffers[step])} = {step.name}")
             else:
@@ -125,72 +138,74 @@ class Linker:
     def acquisitions(self, results: list[torch.Tensor]) -> list[Instruction]:
         spares, plan = [None] * len(results), []
         for index, (result, buffer) in enumerate(zip(self.trace.results, self.lowered.results, strict=True)):
-            make = _allocator(result)
+            make = self.allocator(result)
             self.referents += [make, spares, results]
             ctypes.c_int64.from_address(self.arena.entry(buffer)).value = results[index].data_ptr()
             items = [runtime.list_item_address(tensors, index) for tensors in (results, spares)]
-            plan.append(
-                (
-                    runtime.ACQUIRE,
-                    [*items, self.arena.entry(buffer), 0, id(make), *internals.describe(results[index])],
-                )
-            )
+            operands = [*items, self.arena.entry(buffer), 0, id(make), self.reuses(result)]
+            plan.append((runtime.ACQUIRE, [*operands, *internals.describe(results[index])]))
         return plan
 
+    def reach(self, handover: Handover) -> None:
+        self.run_stage()
+        self.lines += self.hand_over(handover)
+
     def run_stage(self, last: bool = False) -> None:
+        kernels = self.next_kernels()
+        if kernels or last:
+            plan, arguments = self.bindings()
+            self.follow([*plan, *self.separation() * last, *kernels, *self.advances() * last], arguments)
+
+    def next_kernels(self) -> list[Instruction]:
         address, self.stage = self.program.stages.get(self.stage), self.stage + 1
-        if not (address or last):
-            return
+        return [(runtime.KERNEL, [address, self.arena.table_address])] if address else []
+
+    def follow(self, plan: list[Instruction], arguments: list[str]) -> None:
+        native = self.name(runtime.builtin(plan, self.referents))
+        self.lines.append(f"if not {native}({', '.join(arguments)}): raise Miss")
+
+    def bindings(self) -> tuple[list[Instruction], list[str]]:
+        """Finds the memory of the tensors that have become known. Those that may differ are arguments."""
         plan, arguments = [], []
         for block in self.unbound:
-            example = block.tensor
             if block.fixed or block.origin == "constant":
-                self.referents.append(example)
-                source = id(example)
+                self.referents.append(block.tensor)
+                source = id(block.tensor)
             else:
                 arguments.append(block.name)
                 source = -len(arguments)
-            if not (description := block.description):
-                raise Unsupported(
-                    f"a tensor of more than {internals.INLINE_DIMS} dimensions enters or leaves it"
-                )
-            plan.append(
-                (
-                    runtime.BIND,
-                    [
-                        source,
-                        self.arena.entry(self.lowered.buffers[block]),
-                        id(block.requires_grad),
-                        *description,
-                    ],
-                )
-            )
+            if not block.description:
+                raise Unsupported(f"a tensor of over {internals.INLINE_DIMS} dimensions enters or leaves it")
+            entry = self.arena.entry(self.lowered.buffers[block])
+            plan.append((runtime.BIND, [source, entry, id(block.requires_grad), *block.description]))
         self.unbound = []
-        inputs = {block: buffer for block, buffer in self.lowered.buffers.items() if block.origin == "input"}
-        used = {b: buffer for b, buffer in inputs.items() if b.exclusive or buffer in self.program.touched}
-        if last and any(block.exclusive for block in used):
-            spans = [
-                (self.arena.entry(buffer), buffer.size * b.dtype.itemsize, b.exclusive, 0)
-                for b, buffer in used.items()
-            ]
-            plan.append((runtime.APART, [len(spans), *(part for span in spans for part in span)]))
-        if address:
-            plan.append((runtime.KERNEL, [address, self.arena.table_address]))
-        if last:
-            plan += [
-                (runtime.ADVANCE, [self.arena.entry(buffer), b.version_step])
-                for b, buffer in used.items()
-                if b.exclusive and b.version_step
-            ]
-        self.lines.append(
-            f"if not {self.name(runtime.builtin(plan, self.referents))}({', '.join(arguments)}): raise Miss"
-        )
+        return plan, arguments
 
-    def hand_over(self, handover: Handover) -> None:
+    def inputs_in_use(self) -> dict[Block, Buffer]:
+        inputs = {block: buffer for block, buffer in self.lowered.buffers.items() if block.origin == "input"}
+        return {b: buffer for b, buffer in inputs.items() if b.exclusive or buffer in self.program.touched}
+
+    def separation(self) -> list[Instruction]:
+        spans = [
+            (self.arena.entry(buffer), buffer.size * block.dtype.itemsize, block.exclusive, 0)
+            for block, buffer in self.inputs_in_use().items()
+        ]
+        changes = any(exclusive for _, _, exclusive, _ in spans)
+        return [(runtime.APART, [len(spans), *(part for span in spans for part in span)])] * changes
+
+    def advances(self) -> list[Instruction]:
+        return [
+            (runtime.ADVANCE, [self.arena.entry(buffer), block.version_step])
+            for block, buffer in self.inputs_in_use().items()
+            if block.exclusive and block.version_step
+        ]
+
+    def hand_over(self, handover: Handover) -> list[str]:
         event = handover.event
         if isinstance(event, Export):
-            self.lines.append(f"{event.name} = {self.cell(handover.needs[event.view].buffer)}")
-            return
+            buffer = handover.needs[event.view].buffer
+            number = f"{self.name(self.tensor(buffer))}.item()" if buffer.on_gpu else self.cell(buffer)
+            return [f"{event.name} = {number}"]
 
         def spell(value: Any) -> str:
             if isinstance(value, list | tuple):
@@ -200,7 +215,7 @@ class Linker:
             if value in handover.needs:
                 copy: Value = handover.needs[value]
                 strides = value.geometry.strides if value.geometry.dense else copy.strides
-                return self.name(self.arena.tensor(copy.buffer).as_strided(copy.shape, strides))
+                return self.name(self.tensor(copy.buffer).as_strided(copy.shape, strides))
             holder, geometry = handover.passes[value], value.geometry
             name = holder.name or self.name(holder.tensor)
             tensor = f"{name}.detach()" if holder.requires_grad else name
@@ -215,8 +230,9 @@ class Linker:
             *map(spell, event.args),
             *(f"{key}={spell(value)}" for key, value in event.kwargs.items()),
         ]
-        self.lines.append(f"outputs = {self.name(target)}({', '.join(arguments)})")
+        lines = [f"outputs = {self.name(target)}({', '.join(arguments)})"]
         several = isinstance(event.outputs, list | tuple)
         for index, view in enumerate(event.outputs if several else [event.outputs]):
             if view in handover.gives:
-                self.lines.append(f"{handover.gives[view].name} = outputs{f'[{index}]' if several else ''}")
+                lines.append(f"{handover.gives[view].name} = outputs{f'[{index}]' if several else ''}")
+        return lines

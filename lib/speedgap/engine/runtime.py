@@ -32,8 +32,9 @@ from speedgap.engine.internals import (
     WORD,
     layout,
 )
+from speedgap.engine.trace import ALIGNMENT
 
-END, SAME_WORD, SAME_SLOTS, SAME_ANSWER, BIND, ACQUIRE, APART, KERNEL, ADVANCE = range(9)
+END, SAME_WORD, SAME_SLOTS, SAME_ANSWER, BIND, ACQUIRE, APART, KERNEL, ADVANCE, ALIGNED = range(10)
 # A plan starts with these words, then its instructions.
 _TRUE, _FALSE, _REQUIRES_GRAD, _IMPL, _DIMS, _WEAK, _IMPL_COUNTS, _STORAGE_COUNTS = range(8)
 _PARAMETER, _FLAG, _GRAD_FN, _START = range(8, 12)
@@ -144,17 +145,18 @@ def _bind(plan: int, at: int, arguments: int) -> bool:
 
 @numba.njit
 def _acquire(plan: int, at: int) -> bool:
-    """The result's list item, its spare's, its table entry, the spare's memory, an allocator, a description.
+    """The result's list item, its spare's, its table entry, the spare's memory, an allocator, whether it
+    may be reused, a description.
 
     Two tensors take turns, because the caller usually still holds the previous call's.
     """
-    current, spare, entry, description = _at(at, 0), _at(at, 1), _at(at, 2), at + 5 * WORD
-    if _reusable(plan, _load(current), description, _load(entry)):
+    current, spare, entry, description = _at(at, 0), _at(at, 1), _at(at, 2), at + 6 * WORD
+    if _at(at, 5) != 0 and _reusable(plan, _load(current), description, _load(entry)):
         return True
     held, held_at = _load(current), _load(entry)
     tensor, data = _load(spare), _at(at, 3)
     dropped = 0
-    if not _reusable(plan, tensor, description, data):
+    if not (_at(at, 5) != 0 and _reusable(plan, tensor, description, data)):
         dropped, tensor = tensor, _call(_at(at, 4))
         data = _data(plan, tensor, description) if tensor else 0
         if data == 0:
@@ -207,6 +209,9 @@ def _follow(holder: int, arguments: int, _count: int) -> int:
             passed = _apart(body)
         elif code == KERNEL:
             passed = _invoke(_at(body, 0), _at(body, 1)) != 0
+        elif code == ALIGNED:
+            for k in range(_at(at, 1)):
+                passed &= _load(_at(body, k)) % ALIGNMENT == 0
         elif code == ADVANCE:
             counter = _at(_at(_at(body, 0), 1), VERSION) + WORD * VERSION_VALUE
             _store(counter, _load(counter) + _at(body, 1))

@@ -9,6 +9,10 @@ import torch
 
 # What a replay returns when the call departs from the captured one.
 MISS: Any = object()
+# A GPU's widest load, in bytes. It must start at a multiple of its size.
+ALIGNMENT = 16
+# For one function, or one kind of cell.
+MOST_PATHS = 8
 
 
 class Unsupported(Exception):
@@ -23,7 +27,9 @@ def engine_module(name: str) -> Any:
     try:
         return importlib.import_module(f"speedgap.engine.{name}")
     except ImportError as error:
-        raise Unsupported(f"this PyTorch ({torch.__version__}) lacks a private part ({error})") from None
+        raise Unsupported(
+            f"this PyTorch ({torch.__version__}) lacks a part that is needed ({error})"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class Block:
     requires_grad: bool = False
     version_step: int = 0  # how far one call advances an input's version counter
     exclusive: bool = False  # an input whose memory or gradient the step changes
+    on_gpu: bool = False
+    aligned: bool = True  # whether its memory can be expected to start at a multiple of ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,11 @@ class Operation:
     outputs: Any
     written: tuple[View, ...]
     grad_enabled: bool
+    generator: torch.Generator | None = None  # the one that it draws from
+
+    @property
+    def name(self) -> str:
+        return self.target.overloadpacket.__name__
 
 
 @dataclass(frozen=True)
@@ -142,3 +155,18 @@ class Trace:
     finish: list[str] = field(default_factory=list)  # lines that cannot fail, run once the kernels commit
     effects: list[str] = field(default_factory=list)  # lines that cannot be undone, such as printing
     returns: str = "None"
+    on_gpu: bool = False  # whether any of its tensors is
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [event for event in self.events if isinstance(event, Operation)]
+
+    def wait(self) -> None:
+        """Return once the GPU, if it has a part in this step, has nothing queued."""
+        if self.on_gpu:
+            engine_module("gpu.driver").current().wait()
+
+    def constant(self, value: Any) -> str:
+        """The name under which host lines find `value`."""
+        self.constants[name := f"c{id(value):x}"] = value
+        return name

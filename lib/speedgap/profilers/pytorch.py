@@ -1,33 +1,51 @@
 """torch.profiler."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from speedgap.profilers.results import Box, Row
-from speedgap.profilers.spans import Span, summarise, time_in_span
+from speedgap.profilers.results import GpuActivity, Recording
+from speedgap.profilers.spans import Span, covered_seconds, summarise, time_in_span
 
-_CATEGORIES = ("cpu_op", "user_annotation", "kernel", "gpu_memcpy", "gpu_memset", "cuda_runtime")
+_ON_HOST = ("cpu_op", "user_annotation", "cuda_runtime", "cuda_driver")
+_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_LAUNCH = re.compile(r"cu(da)?(Launch|GraphLaunch|Memcpy|Memset)")
 
 
-def record(call: Callable[[], object], calls: int, path: Path) -> tuple[float, list[Row], list[Box]]:
+def record(call: Callable[[], object], calls: int, path: Path) -> Recording:
     # Leave small holes in the heap for the profiler's records. Otherwise they split the blocks that large
     # tensors have freed, and every call pays for fresh pages, which can multiply its time.
     spacers = [bytearray(1000) for _ in range(20_000)][::2]
-    with torch.profiler.profile(acc_events=True) as profiler:
+    # A GPU's backward pass would run in another thread, and be counted again as this one's waiting.
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch.profiler.profile(acc_events=True) as profiler,
+    ):
         elapsed = time_in_span(torch.profiler.record_function, call, calls)
     del spacers
     profiler.export_chrome_trace(str(path))
-    spans = [
-        Span(
-            event["name"].replace("autograd::engine::evaluate_function: ", "autograd: "),
-            (event["pid"], event["tid"]),
-            start := round(event["ts"] * 1000),
-            start + round(event["dur"] * 1000),
-        )
-        for event in json.loads(path.read_bytes())["traceEvents"]
-        if event.get("cat") in _CATEGORIES and event["ph"] == "X"
-    ]
-    return elapsed, *summarise(spans, calls)
+    events = [event for event in json.loads(path.read_bytes())["traceEvents"] if event.get("ph") == "X"]
+    host, gpu = ([_span(e) for e in events if e.get("cat") in kinds] for kinds in (_ON_HOST, _ON_GPU))
+    return Recording(elapsed, *summarise(host, calls), _activity(host, gpu, calls) if gpu else None)
+
+
+def _span(event: dict[str, Any]) -> Span:
+    name, start = (
+        event["name"].replace("autograd::engine::evaluate_function: ", "autograd: "),
+        event["ts"] * 1000,
+    )
+    if event["cat"] == "kernel":  # a C++ signature can run to thousands of characters
+        name = re.split(r"[<(]", name.replace("(anonymous namespace)::", "").removeprefix("void "))[0][:70]
+    return Span(name, (event["pid"], event["tid"]), round(start), round(start) + round(event["dur"] * 1000))
+
+
+def _activity(host: list[Span], gpu: list[Span], calls: int) -> GpuActivity:
+    # Kernels may overlap, but none is inside another.
+    rows, _ = summarise([span._replace(thread=index) for index, span in enumerate(gpu)], calls)
+    launches = sum(bool(_LAUNCH.match(span.name)) for span in host)
+    ranked = tuple(sorted(rows, key=lambda row: -row.self_seconds))
+    return GpuActivity(covered_seconds(gpu) / calls, launches / calls, ranked)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from speedgap.display import ShownAsTable, Table, duration, significant
 
@@ -30,6 +30,26 @@ class Box:
     seconds: float
 
 
+@dataclass(frozen=True)
+class GpuActivity:
+    """What the GPU did for one call. `launches` counts the host's requests, of which a graph is one."""
+
+    busy_seconds: float
+    launches: float
+    kernels: tuple[Row, ...]  # copies too, by falling time
+
+    @property
+    def kernel_count(self) -> float:
+        return sum(row.calls for row in self.kernels)
+
+
+class Recording(NamedTuple):
+    seconds: float
+    rows: list[Row]
+    boxes: list[Box]
+    gpu: GpuActivity | None = None
+
+
 @dataclass(frozen=True, repr=False)
 class Profile(ShownAsTable):
     tool: str
@@ -39,6 +59,7 @@ class Profile(ShownAsTable):
     plain_seconds: float
     profiled_seconds: float
     path: Path | None = None  # the raw file: pstats for snakeviz, or a trace for Perfetto
+    gpu: GpuActivity | None = None  # `rows` and `boxes` are then the host's side
 
     @property
     def overhead(self) -> float:
@@ -48,6 +69,21 @@ class Profile(ShownAsTable):
     @property
     def self_seconds(self) -> float:
         return sum(row.self_seconds for row in self.rows)
+
+    @property
+    def gpu_utilisation(self) -> float:
+        """The share of an unprofiled call in which a kernel is running, as `nvidia-smi` reports it."""
+        return min(1.0, self.gpu.busy_seconds / self.plain_seconds) if self.gpu else 0.0
+
+    def gpu_note(self) -> str:
+        if not (gpu := self.gpu):
+            return ""
+        idle = self.plain_seconds * (1 - self.gpu_utilisation)
+        return (
+            f"A call of {duration(self.plain_seconds)} makes {gpu.launches:,.0f} launches. Its "
+            f"{gpu.kernel_count:,.0f} kernels and copies keep the GPU busy for {duration(gpu.busy_seconds)} "
+            f"({self.gpu_utilisation:.0%}), and leave it idle for {duration(idle) if idle else 'no time'}."
+        )
 
     def share(self, *fragments: str) -> float:
         """The share of self time in rows whose name holds any of `fragments`."""
@@ -80,7 +116,14 @@ class Profile(ShownAsTable):
             note += " That is enough to distort the shares."
         if self.self_seconds > 1.1 * self.profiled_seconds:
             note += " Self times are summed over threads, so they exceed the call's."
-        return Table(("Where", "Calls", "Self time", "Share", "With callees"), lines, [note])
+        kernels = self.gpu.kernels if self.gpu else ()
+        for row in kernels[: rows // 2]:
+            part = f"{row.self_seconds / sum(kernel.self_seconds for kernel in kernels):.1%} of the GPU's"
+            lines.append(
+                (f"GPU: {row.name}", f"{round(row.calls, 2):g}", duration(row.self_seconds), part, "")
+            )
+        notes = [self.gpu_note(), note] if self.gpu else [note]
+        return Table(("Where", "Calls", "Self time", "Share", "With callees"), lines, notes)
 
     def snakeviz(self) -> Any:
         """Serve a cProfile result on loopback until Python exits, and return a frame that shows it."""

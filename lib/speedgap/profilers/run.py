@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from speedgap.profilers.results import Profile
+from speedgap.profilers.results import Profile, Recording
 from speedgap.timing.sampling import calibrate, settle, time_calls
 
 # The module, the raw file's name, and the most calls worth recording: traces grow with every operation.
@@ -45,6 +45,6 @@ def profile(
         calls = min(fitting, most_calls)
     else:
         plain_seconds = time_calls(call, calls) / calls
-    elapsed, rows, boxes = profiler.record(call, calls, path)
+    elapsed, rows, boxes, gpu = Recording(*profiler.record(call, calls, path))
     ranked = tuple(sorted(rows, key=lambda row: -row.self_seconds))
-    return Profile(tool, ranked, tuple(boxes), calls, plain_seconds, elapsed / calls, path)
+    return Profile(tool, ranked, tuple(boxes), calls, plain_seconds, elapsed / calls, path, gpu)

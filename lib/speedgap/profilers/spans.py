@@ -30,6 +30,15 @@ def time_in_span(span: Callable[[str], Any], call: Callable[[], object], calls: 
     return time_calls(spanned, 1)
 
 
+def covered_seconds(spans: Iterable[Span]) -> float:
+    """The time in which at least one of them is open."""
+    total = reached = 0
+    for span in sorted(spans, key=lambda span: span.start_ns):
+        total += max(0, span.end_ns - max(span.start_ns, reached))
+        reached = max(reached, span.end_ns)
+    return total / 1e9
+
+
 def summarise(spans: Iterable[Span], calls: int) -> tuple[list[Row], list[Box]]:
     by_thread = defaultdict(list)
     for span in spans:

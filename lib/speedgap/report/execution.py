@@ -1,4 +1,4 @@
-"""Runs one notebook headless, through papermill."""
+"""Runs one notebook headless: through papermill, or as a plain script."""
 
 import ast
 import json
@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 
 from speedgap.report.records import FILE_NAME, OUTPUT_VARIABLE
+
+_LINES_OF_AN_ERROR = 25
 
 
 class NotebookFailed(Exception):
@@ -56,21 +58,43 @@ def execute(notebook: Path, parameters: Mapping[str, Any], folder: Path, cwd: Pa
     # papermill reads only plain UTF-8, and some editors add a byte-order mark.
     executed.write_text(notebook.read_text(encoding="utf-8-sig"), encoding="utf-8")
     command = [sys.executable, "-m", "speedgap.report.execution", str(executed), json.dumps(dict(parameters))]
+    if status := _run(command, folder, cwd):
+        raise NotebookFailed(_failure(executed, status))
+    return executed
+
+
+def execute_as_script(notebook: Path, parameters: Mapping[str, Any], folder: Path, cwd: Path) -> None:
+    """Run its code cells in plain Python. They go into a file, where `accelerate` can read them."""
+    cells = []
+    for cell in (cell for cell in _cells(notebook) if cell["cell_type"] == "code"):
+        cells.append("".join(cell["source"]))
+        if "parameters" in cell["metadata"].get("tags", ()):
+            cells += [f"{name} = {value!r}" for name, value in parameters.items()]
+    script, log = folder / f"{notebook.stem}.py", folder / "output.txt"
+    script.write_text("\n\n".join(cells), encoding="utf-8")
+    with log.open("wb") as output:
+        status = _run([sys.executable, "-X", "utf8", str(script)], folder, cwd, stdout=output, stderr=output)
+    if status:
+        ending = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LINES_OF_AN_ERROR:]
+        raise NotebookFailed("\n".join([f"it ended with status {status}, after:", *ending]))
+
+
+def _run(command: list[str], folder: Path, cwd: Path, **streams: Any) -> int:
     environment = os.environ | {OUTPUT_VARIABLE: str(folder), "JUPYTER_PREFER_ENV_PATH": "1"}
     # In a session of its own, Ctrl-C reaches us alone, while the kernel can still be found and stopped.
-    child = psutil.Popen(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+    child = psutil.Popen(
+        command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, start_new_session=True, **streams
+    )
     try:
-        status = child.wait()
+        status = child.wait() or 0
     except BaseException:
         for process in [child, *child.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         raise
-    if status:
-        raise NotebookFailed(_failure(executed, status))
-    if not (folder / FILE_NAME).exists():
+    if not status and not (folder / FILE_NAME).exists():
         raise NotebookFailed("it saved no record: end it with `study.conclude(...)`")
-    return executed
+    return status
 
 
 def _failure(executed: Path, status: int) -> str:

@@ -100,7 +100,10 @@ def draw_profile(profile: Profile) -> Axes:
     top = profile.rows[0]
     depth = 1 + max(box.depth for box in profile.boxes)
     share = top.self_seconds / profile.self_seconds
-    axes = _axes(1.3 + 0.28 * depth, f"{top.name} has the most self time: {share:.0%} ({profile.tool})")
+    title = f"{top.name} has the most self time: {share:.0%} ({profile.tool})"
+    if profile.gpu:
+        title = f"The GPU is busy for {profile.gpu_utilisation:.0%} of a call. On the host, {title}"
+    axes = _axes(1.3 + 0.28 * depth, title)
     whole = sum(box.seconds for box in profile.boxes if box.depth == 0)
     shades = matplotlib.colormaps["Pastel1"]
     for index, box in enumerate(profile.boxes):

@@ -11,7 +11,6 @@ from speedgap.files import write_atomically
 from speedgap.report.records import FILE_NAME, Record
 
 _PROGRESS = re.compile(r"(speedgap: compiling .*\n)+")
-_MARKED = re.compile(r"(?<=<!-- results -->).*?(?=<!-- /results -->)", re.DOTALL)
 
 
 def notebook_page(executed: Path, title: str, index: str) -> bytes:
@@ -91,9 +90,10 @@ def results_table(records: Sequence[Record]) -> str:
     return "\n".join([*lines, "", ""])
 
 
-def replace_between_marks(document: Path, table: str) -> None:
-    """Rewrite the part of a Markdown file between its two `results` comments."""
+def replace_between_marks(document: Path, table: str, mark: str = "results") -> None:
+    """Rewrite the part of a Markdown file between its two comments of that name."""
     if document.exists():
         old = document.read_bytes().decode()
         table = table.replace("\n", "\r\n" if "\r\n" in old else "\n")
-        write_atomically(document, _MARKED.sub(lambda _: table, old).encode())
+        marked = re.compile(f"(?<=<!-- {mark} -->).*?(?=<!-- /{mark} -->)", re.DOTALL)
+        write_atomically(document, marked.sub(lambda _: table, old).encode())

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from speedgap.display import duration
+from speedgap.profilers.results import Profile
 from speedgap.report.records import Sweep
 from speedgap.timing.results import Comparison, Timing
 
@@ -38,6 +39,11 @@ def flip_summary(sweep: Sweep) -> str:
     spans = " and ".join(f"between {low:,} and {high:,}" for low, high in sweep.flips())
     change = f"The lead changes {spans}." if spans else "The lead does not change in this range."
     return f"On this machine, {sweep.verdict()}. {change}"
+
+
+def launch_cause(profile: Profile) -> str:
+    launches, idle = profile.gpu.launches if profile.gpu else 0, 1 - profile.gpu_utilisation
+    return f"A step makes {launches:,.0f} launches, and the GPU is idle for {idle:.0%} of it"
 
 
 def best_fix(ladder: Comparison, *, stock: bool = True) -> Timing:

@@ -91,6 +91,7 @@ class Record:
     sweeps: dict[Key, Sweep] = field(default_factory=dict)
     works: dict[str, Work] = field(default_factory=dict)
     facts: dict[str, float] = field(default_factory=dict)
+    findings: list[str] = field(default_factory=list)  # plain text, for reports made on other machines
     format: int = FORMAT
 
     def environment(self) -> Table:
@@ -117,18 +118,22 @@ def save_record(record: Record, path: Path) -> None:
 
 
 def load_record(path: Path) -> Record:
+    return parse_record(path.read_bytes(), str(path))
+
+
+def parse_record(text: bytes, source: str) -> Record:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except ValueError as error:
-        raise ValueError(f"{path} is not whole JSON: {error}") from None
+        raise ValueError(f"{source} is not whole JSON: {error}") from None
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
-        raise ValueError(f"{path} is not a speedgap record: it has no format number")
+        raise ValueError(f"{source} is not a speedgap record: it has no format number")
     if version > FORMAT:
-        raise ValueError(f"{path} has format {version}, and this speedgap reads up to {FORMAT}: upgrade it")
+        raise ValueError(f"{source} has format {version}, and this speedgap reads up to {FORMAT}: upgrade it")
     try:
         return _RECORD.validate_python(content)
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))
-        raise ValueError(f"{path} is not a speedgap record: {where}: {fault['msg']}") from None
+        raise ValueError(f"{source} is not a speedgap record: {where}: {fault['msg']}") from None

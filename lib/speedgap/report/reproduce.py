@@ -4,7 +4,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,26 +32,25 @@ class Project:
     def reports(self) -> Path:
         return self.root / "reports"
 
-    def notebooks(self, prefix: str = "") -> list[Path]:
+    def notebooks(self, prefix: str = "", parameters: Collection[str] = ()) -> list[Path]:
+        """Those whose names start with `prefix`. Each must have all of `parameters`."""
         everything = sorted((self.root / "notebooks").glob("[!.]*.ipynb"))
         if not everything:
             raise ValueError(f"there is no notebook in {self.root / 'notebooks'}")
         wanted = Path(prefix).name.removesuffix(".ipynb")
-        if chosen := [path for path in everything if path.stem.startswith((wanted, f"0{wanted}_"))]:
-            return chosen
-        raise ValueError(
-            f"no notebook starts with {prefix!r}; there are {[path.stem for path in everything]}"
-        )
+        chosen = [path for path in everything if path.stem.startswith((wanted, f"0{wanted}_"))]
+        if not chosen:
+            raise ValueError(f"no notebook starts with {prefix!r}; there are {[x.stem for x in everything]}")
+        for notebook in chosen if parameters else ():
+            if unknown := sorted(set(parameters) - (known := parameter_names(notebook))):
+                raise ValueError(f"{notebook.stem} has no parameter {unknown[0]!r}; it has {sorted(known)}")
+        return chosen
 
     def reproduce(self, prefix: str = "", parameters: Mapping[str, Any] | None = None) -> dict[str, str]:
         """Run the notebooks whose names start with `prefix`, and return what failed, with the reasons."""
         parameters = parameters or {}
-        notebooks = self.notebooks(prefix)
-        for notebook in notebooks if parameters else ():
-            if unknown := sorted(parameters.keys() - (known := parameter_names(notebook))):
-                raise ValueError(f"{notebook.stem} has no parameter {unknown[0]!r}; it has {sorted(known)}")
         failures = {}
-        for notebook in notebooks:
+        for notebook in self.notebooks(prefix, parameters):
             started = time.monotonic()
             try:
                 page = self._run(notebook, parameters)
@@ -85,14 +84,17 @@ class Project:
                 executed, record.title, "index.html" if published else "../../index.html"
             )
             if published:
-                stored = self.figures / record.name / record.machine.name / FILE_NAME
-                write_atomically(stored, (folder / FILE_NAME).read_bytes())
-                self._draw(record, stored.parent)
+                self.store(record, (folder / FILE_NAME).read_bytes())
             shutil.rmtree(home / notebook.stem, ignore_errors=True)
             folder.rename(home / notebook.stem)
         (home / f"{notebook.stem}.failed.ipynb").unlink(missing_ok=True)
         write_atomically(home / f"{notebook.stem}.html", page)
         return home / f"{notebook.stem}.html"
+
+    def store(self, record: Record, content: bytes) -> None:
+        folder = self.figures / record.name / record.machine.name
+        write_atomically(folder / FILE_NAME, content)
+        self._draw(record, folder)
 
     @staticmethod
     def _draw(record: Record, folder: Path) -> None:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from IPython.display import Image, Markdown, display
 
 from speedgap import frameworks
 from speedgap.checks.work import Work, compare_work, count_work
@@ -20,6 +19,7 @@ from speedgap.files import write_atomically
 from speedgap.profilers.results import Profile
 from speedgap.profilers.run import profile
 from speedgap.report import prose
+from speedgap.report.elsewhere import show_other_machines
 from speedgap.report.figures import figures_of
 from speedgap.report.records import (
     FILE_NAME,
@@ -30,6 +30,8 @@ from speedgap.report.records import (
     Sweep,
     save_record,
 )
+from speedgap.report.showing import placeholder, show, show_figure
+from speedgap.report.showing import say as say
 from speedgap.timing.ceilings import measure_ceilings
 from speedgap.timing.compare import compare
 from speedgap.timing.machine import describe_machine
@@ -42,15 +44,15 @@ _PEER_MODULES = {
     "JAX": ("jax", "optax"),
     "ONNX Runtime": ("onnx", "onnxruntime"),
 }
+_PEER_SEES_GPU = {
+    "tensorflow": lambda: bool(sys.modules["tensorflow"].config.get_visible_devices("GPU")),
+    "jax": lambda: sys.modules["jax"].default_backend() == "gpu",
+}
 
 
 def ours(variant: Variant, rung: str) -> Variant:
     """Mark a variant as using speedgap's own engine, on top of `rung`."""
     return replace(variant, framework=prose.OURS, builds_on=rung)
-
-
-def say(text: str) -> None:
-    display(Markdown(text))
 
 
 def show_source(*objects: Any) -> None:
@@ -77,17 +79,21 @@ class Study:
         name: str,
         title: str,
         *,
-        device: str,
+        device: str | None,
         threads: int | None,
         seed: int,
         seconds: float,
         **sizes: Any,
     ) -> None:
-        if device != "cpu" and not str(device).startswith("cuda"):
-            raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
+        if device not in (None, "cpu") and not str(device).startswith("cuda"):
+            raise ValueError(f"device must be None, 'cpu' or 'cuda', got {device!r}")
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be None or a whole number, at least 1; got {threads!r}")
-        self.device = device if torch.cuda.is_available() else "cpu"
+        self.device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+        if self.device == "cuda":
+            torch.cuda.set_device(torch.device(device or "cuda").index or 0)
+            frameworks.share_gpu_at_full_precision()
+            sizes["tf32"] = False
         self.threads, self.seed, self.seconds = threads or frameworks.default_threads(), seed, seconds
         self.interactive = OUTPUT_VARIABLE not in os.environ
         self.folder = Path(os.environ.get(OUTPUT_VARIABLE) or Path("..", "reports", "lab", name))
@@ -102,11 +108,9 @@ class Study:
             {"device": self.device, "threads": self.threads, "seed": seed, "seconds": seconds, **sizes},
             measure_ceilings(threads=self.threads, device=self.device, seconds=seconds / 4),
         )
-        if self.device != device:
+        if device and not device.startswith(self.device):
             self.leave_out(f"The run on {device}: there is no GPU, so everything ran on the CPU.")
-        self._short_answer = display(
-            Markdown("*Run all cells to see the short answer here.*"), display_id=True
-        )
+        self._answer_with = placeholder("*Run all cells to see the short answer here.*")
 
     def leave_out(self, what: str) -> None:
         if what not in self.record.left_out:
@@ -124,10 +128,14 @@ class Study:
                     tf.get_logger().addFilter(lambda record: "retracing" not in record.getMessage())
                     if self.device == "cpu":
                         tf.config.set_visible_devices([], "GPU")
+                    tf.config.experimental.enable_tensor_float_32_execution(False)
                 if self.device == "cpu" and (jax := frameworks.loaded("jax")):
                     jax.config.update("jax_platforms", "cpu")
         except ImportError:
             self.leave_out(f"Everything that needs {peer}, which is not installed.")
+            return False
+        if self.device == "cuda" and not _PEER_SEES_GPU.get(_PEER_MODULES[peer][0], lambda: True)():
+            self.leave_out(f"Everything that needs {peer}, which is installed without its GPU support.")
             return False
         return True
 
@@ -139,6 +147,11 @@ class Study:
         self.record.facts[key] = float(value)
         return value
 
+    def finding(self, text: str) -> None:
+        """Say something that only this hardware can show, and keep it for reports that are made elsewhere."""
+        self.record.findings.append(text.replace("*", "").replace("`", ""))
+        say(text)
+
     def _measure(self, variants: Mapping[str, Entry], **options: Any) -> Comparison:
         options = {"check": True, "seed": self.seed, "seconds": self.seconds} | options
         result = compare(variants, threads=self.threads, **options)
@@ -148,19 +161,19 @@ class Study:
     def _draw(self, key: str) -> None:
         png = figures_of(self.record)[key]()
         write_atomically(self.folder / f"{key}.png", png)
-        display(Image(png, alt=f"Figure: {key}"))
+        show_figure(png, key)
 
     def compare(self, key: str, variants: Mapping[str, Entry], **options: Any) -> Comparison:
         """`speedgap.compare`, checked and seeded, shown as a table."""
         result = self.record.comparisons[key] = self._measure(variants, **options)
-        display(result)
+        show(result)
         return result
 
     def ladder(self, key: str, variants: Mapping[str, Entry], **options: Any) -> Comparison:
         """`compare`, with a figure."""
         result = self.record.ladders[key] = self._measure(variants, **options)
         self._draw(key)
-        display(result)
+        show(result)
         return result
 
     def sweep(
@@ -183,7 +196,7 @@ class Study:
             for t in point.timings
             if t.status in ("wrong", "failed")
         ]
-        display(Table((parameter, f"Speed-up of “{focus[0]}” over “{focus[1]}” (95%)"), rows, faults))
+        show(Table((parameter, f"Speed-up of “{focus[0]}” over “{focus[1]}” (95%)"), rows, faults))
         return sweep
 
     def profile(self, key: str, call: Callable[[], object], tool: str, **options: Any) -> Profile:
@@ -191,11 +204,11 @@ class Study:
         result = profile(call, tool, seconds=self.seconds / 2, path=file, **options)
         self.record.profiles[key] = result
         self._draw(key)
-        display(result)
+        show(result)
         viewer = "`snakeviz`" if tool == "cprofile" else "Perfetto"
         say(f"*The raw file, for {viewer}, is `{self.record.name}/{file.name}` in the reports' folder.*")
         if tool == "cprofile" and self.interactive:
-            display(result.snakeviz())
+            show(result.snakeviz())
         return result
 
     def count(self, calls: Mapping[str, Callable[[], object]], rows: int = 4) -> dict[str, Work]:
@@ -203,7 +216,7 @@ class Study:
             call()  # a first call also creates the optimizer's state
         works = {name: count_work(call) for name, call in calls.items()}
         self.record.works.update(works)
-        display(compare_work(works, rows=rows))
+        show(compare_work(works, rows=rows))
         return works
 
     def conclude(self, ladder: Comparison, *, cause: str, explanation: str) -> None:
@@ -235,6 +248,6 @@ class Study:
             f"{explanation}\n\n- **Cause.** {cause}.\n- **With stock PyTorch.** {lines[0]}.\n"
             f"- **Best fix.** {lines[1]}; {answer.rival}.\n- **Measured on** {self.record.machine.label}."
         )
-        if self._short_answer:
-            self._short_answer.update(Markdown(f"{text}\n\n{ladder.busy_note() if ladder.busy else ''}"))
-        display(self.record.environment(), self.record.ceilings)
+        self._answer_with(f"{text}\n\n{ladder.busy_note() if ladder.busy else ''}")
+        show(self.record.environment(), self.record.ceilings)
+        show_other_machines(Path(".." if self.interactive else ".", "figures"), self.record)

@@ -49,6 +49,9 @@ def describe_machine(threads: int, device: str = "cpu") -> Machine:
             versions[package] = metadata.version(package)
     torch_blas = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     blas = {"torch": torch_blas[1] if torch_blas else "unknown"}
+    if device.startswith("cuda"):
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        blas["torch on the GPU"] = "cuBLAS"
     for pool in threadpool_info():
         if pool["user_api"] == "blas" and "numpy" in pool["filepath"]:
             blas["numpy"] = f"{pool['internal_api']} {pool.get('architecture', '')}".strip()

@@ -239,7 +239,9 @@ class Calls(Objects):
             )
             return tensor
         if name == "new_tensor":
-            return self.make_tensor(torch.tensor, args[1:], {"dtype": tensor.dtype} | kwargs)
+            return self.make_tensor(
+                torch.tensor, args[1:], {"dtype": tensor.dtype, "device": tensor.device} | kwargs
+            )
         if name == "detach_" and id(tensor) in self.host.tensors.inputs:
             raise Unsupported("it detaches an input in place")
         return self.in_torch(getattr(torch.Tensor, name), args, kwargs, name)
@@ -276,7 +278,7 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """PyTorch's own reads the largest class into Python to check it."""
     if input.dtype != torch.int64 or ((input < 0) | (input >= num_classes)).any():
         raise Unsupported("one_hot needs num_classes, and int64 classes below it")
-    return (input.unsqueeze(-1) == torch.arange(num_classes)).long()
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
 
 
 def _is_sequence(value: Any) -> bool:

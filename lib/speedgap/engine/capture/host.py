@@ -98,9 +98,7 @@ class Host:
             self.line(f"if not ({condition}): raise Miss")
 
     def constant(self, value: Any) -> str:
-        name = f"c{id(value):x}"
-        self.trace.constants[name] = value
-        return name
+        return self.trace.constant(value)
 
     def assign(self, expression: str) -> str:
         self.count += 1

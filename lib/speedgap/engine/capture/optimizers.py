@@ -35,7 +35,10 @@ class Group:
 
     def number(self, name: str, dtype: torch.dtype) -> Tensor:
         value = self.objects.tensors.lift(self[name])
-        return self._once((name, dtype), lambda: torch.as_tensor(value, dtype=dtype).reshape(()))
+        device = value.device if isinstance(value, Tensor) else "cpu"
+        return self._once(
+            (name, dtype), lambda: torch.as_tensor(value, dtype=dtype, device=device).reshape(())
+        )
 
     def rest(self, name: str, dtype: torch.dtype) -> Tensor:
         """One minus a setting, subtracted in double precision."""
@@ -134,8 +137,8 @@ def step(objects: Objects, optimizer: torch.optim.Optimizer, closure: Any = None
         raise Unsupported("a gradient scaler is in use")
     for settings, weights in groups_of(objects, optimizer):
         group = Group(objects, settings)
-        if group.on("differentiable") or group.on("capturable"):
-            raise Unsupported(f"{name} is differentiable or capturable")
+        if group.on("differentiable"):
+            raise Unsupported(f"{name} is differentiable")
         for weight in weights:
 
             def state(key: str, weight: Tensor = weight) -> Tensor:

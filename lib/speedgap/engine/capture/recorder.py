@@ -9,6 +9,7 @@ import torch
 
 from speedgap.engine import internals, places
 from speedgap.engine.trace import (
+    ALIGNMENT,
     Block,
     Expectation,
     Export,
@@ -57,8 +58,10 @@ class Recorder(internals.DispatchMode):
     def _new_block(self, tensor: torch.Tensor, origin: Any, /, **facts: Any) -> Block:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise Unsupported(f"it uses a {type(tensor).__name__}, a subclass of Tensor")
-        if not tensor.is_cpu:
-            raise Unsupported(f"it uses a tensor on {tensor.device}, and only the CPU has a fast path")
+        if not (tensor.is_cpu or (tensor.is_cuda and torch.version.cuda)):
+            raise Unsupported(f"it uses a tensor on {tensor.device}; only CPUs and CUDA have a fast path")
+        if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+            raise Unsupported(f"{tensor.device} is not the current GPU; call torch.cuda.set_device first")
         if (
             tensor.layout != torch.strided
             or tensor.is_nested
@@ -69,7 +72,11 @@ class Recorder(internals.DispatchMode):
                 f"it uses a {tensor.layout} {tensor.dtype} tensor; use dense float32 or float64"
             )
         block = Block(Geometry(tuple(tensor.shape), tensor.stride()), tensor.dtype, origin, **facts)
-        block.description = internals.describe(tensor)
+        block.description, block.on_gpu = internals.describe(tensor), tensor.is_cuda
+        # A slice that differs from call to call may start anywhere.
+        moves = origin == "input" and not block.fixed and tensor.untyped_storage().nbytes() > tensor.nbytes
+        block.aligned = not moves and tensor.data_ptr() % ALIGNMENT == 0
+        self.trace.on_gpu |= block.on_gpu
         self.blocks[tensor] = block, tensor.data_ptr()
         if origin != "computed":
             self.trace.events.append(block)
@@ -91,7 +98,7 @@ class Recorder(internals.DispatchMode):
         """A tensor that will hold the host program's number `name`."""
         with self.paused():
             dtype = {bool: torch.bool, int: torch.int64}.get(type(number), torch.float64)
-            tensor = torch.tensor(number, dtype=dtype)
+            tensor = torch.tensor(number, dtype=dtype, device="cpu")
         self._new_block(tensor, "scalar", name=name)
         return tensor
 
@@ -159,6 +166,8 @@ class Recorder(internals.DispatchMode):
         if name.startswith("_foreach_"):
             with self:
                 return _one_by_one(name, args, kwargs)
+        if name == "_to_copy" and kwargs.get("device") == torch.device("cpu"):
+            kwargs = kwargs | {"non_blocking": False}  # a replay reads the copy at once
         if name == "lift_fresh":
             self._new_block(args[0], "constant", tensor=args[0].clone())
             return args[0]
@@ -183,11 +192,8 @@ class Recorder(internals.DispatchMode):
         written = tuple(map(self.view, changed))
         for view in written:
             self._before_writing(view.block)
-        if torch.Tag.nondeterministic_seeded in target.tags:
-            generator = kwargs.get("generator") or next(
-                (x for x in args if isinstance(x, torch.Generator)), None
-            )
-            self.will_draw(generator or torch.default_generator)
+        if generator := _generator_of(target, args, kwargs, given):
+            self.will_draw(generator)
         result = target(*args, **kwargs)
         if written != tuple(map(self.view, changed)):
             raise Unsupported(f"{name} resizes its output")
@@ -206,9 +212,10 @@ class Recorder(internals.DispatchMode):
                 self._new_block(output, "computed")
         if not only_views:
             viewed = internals.tree_map_only(torch.Tensor, self.view, result)
-            grad_enabled = torch.is_grad_enabled()
             self.trace.events.append(
-                Operation(target, viewed_args, viewed_kwargs, viewed, written, grad_enabled)
+                Operation(
+                    target, viewed_args, viewed_kwargs, viewed, written, torch.is_grad_enabled(), generator
+                )
             )
         return result
 
@@ -222,12 +229,23 @@ class Recorder(internals.DispatchMode):
             self.will_change(("contents", block), places.contents(block.tensor))
 
 
+def _generator_of(target: Any, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]) -> Any:
+    if torch.Tag.nondeterministic_seeded not in target.tags:
+        return None
+    if chosen := kwargs.get("generator") or next((x for x in args if isinstance(x, torch.Generator)), None):
+        return chosen
+    devices = [kwargs["device"]] if kwargs.get("device") else [tensor.device for tensor in given]
+    if any(device.type == "cuda" for device in devices):
+        return torch.cuda.default_generators[torch.cuda.current_device()]
+    return torch.default_generator
+
+
 def _changed_arguments(target: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     declared = internals.schema(target).arguments
     values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
     # Its schema does not admit that it updates the running statistics.
-    if name == "native_batch_norm" and values["training"]:
+    if name in ("native_batch_norm", "cudnn_batch_norm") and values["training"]:
         names += ["running_mean", "running_var"]
     return [leaf for leaf in internals.tree_leaves([values.get(key) for key in names]) if leaf is not None]
 

@@ -41,20 +41,25 @@ def trial(body: Callable[[Calls], object]) -> Trace:
 
 
 def _follow(calls: Calls, body: Callable[[Calls], object]) -> None:
-    readers = internals.ambient_readers()
-    calls.host.trace.assumptions.ambient = [(reader, reader()) for reader in readers]
-    if active := [name for reader, name in readers.items() if name and reader()]:
+    host, readers, gpu_readers = calls.host, internals.ambient_readers(), internals.gpu_readers()
+    host.trace.assumptions.ambient = [(reader, reader()) for reader in readers]
+    if device := internals.default_device():
+        host.require(f"{host.constant(internals.default_device)}() == {host.constant(device)}")
+    if active := [name for reader, name in (readers | gpu_readers).items() if name and reader()]:
         raise Unsupported(f"{active[0]} is on; switch it off for the fast path")
     for slot, needed in internals.switch_slots():
         if calls.heap.read(*slot, fixed=True) != needed and needed is not None:
             raise Unsupported("forward-mode differentiation is on")
     # Attention as plain products can be fused with its neighbours. Leaving restores the grad mode too.
     with sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(grad_mode := torch.is_grad_enabled()):
-        with calls.host.tensors:
+        # A GPU's backward pass would otherwise run in another thread.
+        with torch.autograd.set_multithreading_enabled(False), host.tensors:
             body(calls)
         if torch.is_grad_enabled() != grad_mode:
             raise Unsupported("it leaves the grad mode changed; use a with block")
     calls.tensors.finish()
+    if host.trace.on_gpu:
+        host.trace.assumptions.ambient += [(reader, reader()) for reader in gpu_readers]
 
 
 def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:

@@ -15,6 +15,7 @@ _INDIFFERENT = {
     *PREDICATES,
     *("clone", "copy", "_to_copy", "where", "masked_fill", "constant_pad_nd", "native_batch_norm"),
     *("native_batch_norm_backward", "max_pool2d_with_indices", "max_pool2d_with_indices_backward"),
+    *("cudnn_batch_norm", "cudnn_batch_norm_backward"),
     *("avg_pool2d", "avg_pool2d_backward", "upsample_nearest2d", "upsample_nearest2d_backward"),
 }
 # The position of the argument that names dimensions.

@@ -97,6 +97,7 @@ def _weight_gradient(small: Value, large: Value, taps: Shape, settings: Sequence
     row_bytes = (small.numel + large.numel) * small.dtype.itemsize / small.shape[_BLOCK] / height
     # A tile with very few channels on one side is bound by its loads, which then must hit the first level.
     room = CORE_CACHE_BYTES // (10 if min(small.shape[_CHANNEL], large.shape[_CHANNEL]) < 3 else 1)
+    room *= not graph.on_gpu  # where the more bands there are, the more threads have work
     band = max(n for n in range(1, height + 1) if height % n == 0 and (n == 1 or n * row_bytes <= room))
     shape = (small.shape[_BLOCK], height // band, *taps, small.shape[_CHANNEL], large.shape[_CHANNEL])
     depths, positions, still = [], [], (0,) * len(taps)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from speedgap.engine.compiler.graph import Node
-from speedgap.engine.compiler.lowering import Handover, Lowered
+from speedgap.engine.compiler.lowering import Lowered
 from speedgap.engine.compiler.values import Buffer, Shape, Value
 
 # Longer kernels run out of registers, and slow the compiler.
@@ -22,6 +22,7 @@ class Kernel:
     nodes: list[Node]
     stage: int
     position: int
+    on_gpu: bool = False
     after: set["Kernel"] = field(default_factory=set)
     before: set["Kernel"] = field(default_factory=set)
     ancestors: int = 0  # a bit for each kernel's position
@@ -79,12 +80,13 @@ def _dependencies(
 def fuse(lowered: Lowered) -> list[Kernel]:
     graph = lowered.graph
     uses, waits, writers = _dependencies(graph.nodes)
-    handovers = [step for step in lowered.steps if isinstance(step, Handover)]
+    handovers = lowered.handovers
     # Each node runs as late as it can, so that most of the step lands in the last stage and fuses there.
     needed = {value.buffer: index for index, step in enumerate(handovers) for value in step.needs.values()}
     needed |= dict.fromkeys([*lowered.results, *(flag.buffer for flag in graph.failures)], len(handovers))
     stages = {node: stage for buffer, stage in needed.items() for node in writers[buffer]}
-    stages |= dict.fromkeys(lowered.commits, len(handovers))
+    # The host's share of a GPU step commits in a stage of its own, once the GPU has passed its checks.
+    stages |= {n: len(handovers) + (lowered.on_gpu and not n.out.buffer.on_gpu) for n in lowered.commits}
     live = set(stages)
     for node in reversed(graph.nodes):
         if node in live:
@@ -95,25 +97,27 @@ def fuse(lowered: Lowered) -> list[Kernel]:
             stages[earlier] = min(stages[node], stages.get(earlier, stages[node]))
 
     owners: dict[Node, Kernel] = {}
-    check = Kernel([], len(handovers), len(graph.nodes))
     commits, flags = set(lowered.commits), {flag.buffer for flag in graph.failures}
+    sides = sorted({flag.on_gpu for flag in flags})
+    checks = {side: Kernel([], len(handovers), len(graph.nodes) + side, side) for side in sides}
     for position, node in enumerate(graph.nodes):
         if node not in live:
             continue
-        kernel = owners[node] = Kernel([node], stages[node], position)
+        kernel = owners[node] = Kernel([node], stages[node], position, node.out.buffer.on_gpu)
         for earlier in (*uses[node], *waits[node]):
-            if earlier in live:
+            # The host's kernels run before the GPU's of their stage, so neither side needs the other's order.
+            if earlier in live and earlier.out.buffer.on_gpu == kernel.on_gpu:
                 _order(owners[earlier], kernel)
-        if node in commits and flags:
-            _order(check, kernel)
+        if node in commits and kernel.on_gpu in checks:
+            _order(checks[kernel.on_gpu], kernel)
         if node.out.buffer in flags:
-            _order(kernel, check)
+            _order(kernel, checks[kernel.on_gpu])
         for producer in reversed(uses[node]):
             if _fusible(owners[producer], owners[node]):
                 _merge(owners[producer], owners[node], owners)
     kernels = list(dict.fromkeys(owners.values()))
     _mark_stored(kernels, set(needed), {node: n for n, node in enumerate(graph.nodes)})
-    return [*kernels, check] if flags else kernels
+    return [*kernels, *checks.values()]
 
 
 def _steady(lowered: Lowered) -> set[Node]:
@@ -144,9 +148,9 @@ def _inherit(kernel: Kernel, ancestors: int) -> None:
 
 
 def _fusible(a: Kernel, b: Kernel) -> bool:
-    if a is b or a.stage != b.stage or a.shape != b.shape or len(a.nodes) + len(b.nodes) > _MOST_NODES:
-        return False
     nodes = a.nodes + b.nodes
+    if a is b or (a.stage, a.shape, a.on_gpu) != (b.stage, b.shape, b.on_gpu) or len(nodes) > _MOST_NODES:
+        return False
     special = [node for node in nodes if node.kind != "map"]
     patterns = {(node.kind, tuple(map(bool, node.out.strides))) for node in special}
     if any(n.kind in ("transpose", "scatter", "dots") for n in special) or len(patterns) > 1:

@@ -1,7 +1,8 @@
 """The compiler's form of a step: simple nodes over strided buffers, whose layouts it is free to choose."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -19,8 +20,10 @@ from speedgap.engine.compiler.values import (
 )
 
 # Below this many elements, gathering a strided operand is cheaper than transposing it first.
-_WORTH_TRANSPOSING = 96
+_WORTH_TRANSPOSING, _WORTH_TRANSPOSING_ON_GPU = 96, 2**17
 _WORTH_TWO_PASSES = 50_000
+# On a GPU, a sum of more terms than this, along its rows or across them, is first taken in chunks.
+_LONGEST_ALONG, _LONGEST_ACROSS, _BLOCKS_WANTED = 2**14, 2**11, 1024
 
 
 class Declined(Exception):
@@ -61,6 +64,7 @@ class Node:
     depth: tuple[Depth, ...] = ()
     panel: int = 0  # the second argument is packed in panels of this many columns
     disjoint: bool = False  # it shares no element with the other disjoint writers of its buffer
+    chunks: int = 1  # a reduction in this many chunks, whose results follow each other in its buffer
 
 
 class Graph:
@@ -69,9 +73,37 @@ class Graph:
         self.lanes = lanes  # float32 elements in a vector register
         self.registers = registers
         self.failures: list[Value] = []  # flags that send the call to eager PyTorch
+        self.branches: set[Buffer] = set()  # those flags that mean another path, and not an error
+        self.on_gpu = False  # where new nodes run
+        # Numbers that the host passes to the GPU. The first counts the calls: a GPU's flag is raised by
+        # writing that number to it, so no flag needs to be cleared.
+        self.sent = [Buffer(1, torch.int64, "bound")]
+        self.ticket = Value(self, self.sent[0], (), ())
         # What the operation being lowered would look like in PyTorch, and whether that layout will be needed.
         self.native: tuple[Shape, Shape] = ((), ())
         self.wants_native = False
+
+    @contextmanager
+    def side(self, on_gpu: bool) -> Iterator[None]:
+        before, self.on_gpu = self.on_gpu, on_gpu
+        try:
+            yield
+        finally:
+            self.on_gpu = before
+
+    def send(self, value: Value) -> Value:
+        """One of the host's elements, where the GPU can read it."""
+        if value.stored == 0 or value.buffer in self.sent:
+            return value
+        if (key := ("sent", value.offset)) not in value.buffer.copies:
+            self.sent.append(Buffer(1, value.dtype, "bound"))
+            with self.side(False):
+                value.buffer.copies[key] = self.copy(value.permute([]), Value(self, self.sent[-1], (), ()))
+        return value.buffer.copies[key].expand(value.shape)
+
+    @property
+    def worth_transposing(self) -> int:
+        return _WORTH_TRANSPOSING_ON_GPU if self.on_gpu else _WORTH_TRANSPOSING
 
     def constant(self, value: Number, dtype: torch.dtype) -> Value:
         return Value(self, Buffer(1, dtype, "constant", value), (), ())
@@ -86,11 +118,12 @@ class Graph:
         strides, size = [0] * len(shape), 1
         for dim in reversed(range(len(shape)) if order is None else order):
             strides[dim], size = size, size * shape[dim]
-        return Value(self, Buffer(size, dtype), (), ()).window(shape, strides)
+        return Value(self, Buffer(size, dtype, on_gpu=self.on_gpu), (), ()).window(shape, strides)
 
     def add(self, kind: Any, op: str, out: Value, args: Iterable[Value], order: Shape, **more: Any) -> Value:
         args = list(args)
         out.buffer.copies.clear()
+        out.buffer.exceptions.clear()
         out.buffer.steady = any(x.stored for x in args) and all(x.buffer.steady or not x.stored for x in args)
         self.nodes.append(Node(kind, op, out.permute(order), tuple(x.permute(order) for x in args), **more))
         return out
@@ -128,7 +161,7 @@ class Graph:
 
     def aligned(self, value: Value, order: Shape) -> Value:
         """`value`, or a transposed copy that is contiguous along the innermost dimension of `order`."""
-        if not order or value.strides[order[-1]] in (0, 1) or value.stored < _WORTH_TRANSPOSING:
+        if not order or value.strides[order[-1]] in (0, 1) or value.stored < self.worth_transposing:
             return value
         return self.relaid(value, order) if 1 in value.strides else value
 
@@ -169,7 +202,7 @@ class Graph:
         crossed = (
             order and into.strides[order[-1]] == 1 and source.strides[order[-1]] > 1 and 1 in source.strides
         )
-        blocks = crossed and source.stored >= _WORTH_TRANSPOSING and into.dtype.is_floating_point
+        blocks = crossed and source.stored >= self.worth_transposing and into.dtype.is_floating_point
         self.add("transpose" if blocks else "map", "copy", into, [source], order, disjoint=disjoint)
 
     def reduce(self, op: str, value: Value, dims: Iterable[int] | None = None) -> Value:
@@ -179,19 +212,48 @@ class Graph:
         if shape == value.shape:
             return value
         summed = [dim for dim in value.order if dim in reduced]
+        if self.on_gpu:
+            return self._reduce_on_gpu(op, value, summed)
         if len(summed) > 2 and value.numel > _WORTH_TWO_PASSES:
             # The first pass can be shared among threads, and walks memory in order.
             first = summed[-2:]
             return self.reduce(op, self._reduce(op, value, first), reduced)
         return self._reduce(op, value, summed)
 
-    def _reduce(self, op: str, value: Value, dims: Sequence[int]) -> Value:
+    def _reduce(self, op: str, value: Value, dims: Sequence[int], chunks: int = 1) -> Value:
         out = self.empty(
             tuple(1 if d in dims else size for d, size in enumerate(value.shape)), value.dtype, value.order
         )
-        self.add("reduce", op, out.expand(value.shape), [value], value.order)
+        out.buffer.size *= chunks
+        self.add("reduce", op, out.expand(value.shape), [value], value.order, chunks=chunks)
+        return out
+
+    def _reduce_on_gpu(self, op: str, value: Value, dims: Sequence[int]) -> Value:
+        """One block of threads makes each result, so a few long sums would leave the GPU idle."""
+        length = math.prod(value.shape[dim] for dim in dims)
+        results, along = value.numel // length, value.order[-1] in dims
+        longest, blocks = (_LONGEST_ALONG, results) if along else (_LONGEST_ACROSS, math.ceil(results / 8))
+        chunks = min(8 * length // longest, _BLOCKS_WANTED // blocks) if length > longest else 1
+        out = self._reduce(op, value, dims, max(chunks, 1))
+        if chunks > 1:
+            out = self.reduce(op, out.window((chunks, *out.shape), (results, *out.strides)), [0]).drop([0])
+        if op in ("and", "or") and results == 1:
+            out.buffer.exceptions = {op == "and": value.apply("xor", op == "and")}
         return out
 
     def forbid(self, condition: Value) -> None:
         """Give the call to eager PyTorch, which may raise, if `condition` holds anywhere."""
-        self.failures.append(self.reduce("or", condition.apply("copy")).permute([]))
+        if not self.on_gpu:
+            self.failures.append(self.reduce("or", condition.apply("copy")).permute([]))
+            return
+        self.failures.append(flag := self.empty((), torch.int64))
+        out, *args = (x.expand(condition.shape) for x in (flag, self.ticket, self.constant(0, flag.dtype)))
+        self.add("map", "where", out, [condition, *args], condition.order)
+
+    def expect(self, value: Value, expected: bool) -> None:
+        """Forbid the other side of a branch. On a GPU each element can object, which spares the reduction."""
+        self.forbid(value.buffer.exceptions.get(expected) or value.apply("ne", expected))
+        self.branches.add(self.failures[-1].buffer)
+
+    def raised(self, flag: Value) -> Value:
+        return flag.apply("eq", self.ticket) if flag.buffer.on_gpu else flag

@@ -95,7 +95,7 @@ def scatter(_: Result, x: Value, dim: int, index: Value, source: Any) -> Value:
 def embedding_backward(
     out: Result, grad: Value, index: Value, rows: int, padding: int, scaled: bool
 ) -> Value:
-    if scaled:
+    if scaled or out.graph.on_gpu:  # many threads would add to one row, in no fixed order
         raise Declined
     table = out.graph.copy(out.full(0), out.graph.empty(out.shape, out.dtype))
     index = checked(index, rows).unsqueeze(-1)

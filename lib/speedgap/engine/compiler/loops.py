@@ -13,7 +13,6 @@ from speedgap.engine.compiler.ir import Function, Index
 from speedgap.engine.compiler.values import Buffer, Value
 from speedgap.engine.compiler.vectors import TYPES, Vectors
 
-_STARTS = {"add": 0, "or": False, "and": True, "max": -math.inf, "min": math.inf}
 # A longer float32 sum would lose more than PyTorch's pairwise one does, so it runs in float64.
 _LONGEST_SINGLE_PRECISION_SUM = 1024
 
@@ -124,10 +123,11 @@ class Nest:
             elif node.kind == "map":
                 known[out.buffer] = vectors.apply(node.op, dtype, *map(operand, node.args))
             if out.buffer in self.kernel.stored:
-                vectors.store(
-                    out.dtype, known[out.buffer], self.address(out, indices), out.strides[-1], lanes
-                )
+                self.keep(out, known[out.buffer], indices, lanes)
         return reduced
+
+    def keep(self, out: Value, value: str, indices: Sequence[Index], lanes: int) -> None:
+        self.vectors.store(out.dtype, value, self.address(out, indices), out.strides[-1], lanes)
 
     def write(self) -> None:
         last = len(self.shape) - 1
@@ -154,10 +154,7 @@ class Nest:
             length = math.prod(self.shape) / node.out.stored / (self.width if across else 1)
             if node.op == "add" and dtype == torch.float32 and length > _LONGEST_SINGLE_PRECISION_SUM:
                 dtype = torch.float64
-            start = _STARTS[node.op]
-            neutral = vectors.constant(
-                start if dtype.is_floating_point else max(-(2**63), min(start, 2**63 - 1)), dtype
-            )
+            neutral = vectors.neutral(node.op, dtype)
             totals[node] = dtype, neutral, code.variable(vectors.type(dtype), neutral)
 
         def add(operands: dict[Node, str], valid: int) -> None:
@@ -173,8 +170,7 @@ class Nest:
             value, out = code.get(vectors.type(dtype), total), node.out
             if not out.strides[-1]:
                 value = vectors.across_lanes(node.op, dtype, value)
-            value = vectors.cast(value, dtype, out.dtype)
-            vectors.store(out.dtype, value, self.address(out, indices), out.strides[-1], lanes)
+            self.keep(out, vectors.cast(value, dtype, out.dtype), indices, lanes)
 
 
 class Transposition(Nest):

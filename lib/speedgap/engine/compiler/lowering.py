@@ -3,23 +3,32 @@
 Inputs are written only by the last nodes, so a call can be abandoned at any point before them.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from speedgap.engine import internals
-from speedgap.engine.compiler import blocking, indexing, machine_code  # noqa: F401 (indexing fills STRUCTURED)
+from speedgap.engine.compiler import (  # noqa: F401 (indexing fills STRUCTURED)
+    blocking,
+    indexing,
+    machine_code,
+    noise,
+    stock_kernels,
+)
 from speedgap.engine.compiler.graph import Declined, Graph, Node
 from speedgap.engine.compiler.operators import ARITHMETIC, FLOATING, LOGICAL, PREDICATES
 from speedgap.engine.compiler.structured import STRUCTURED, Result
 from speedgap.engine.compiler.values import Buffer, Value, order_of
 from speedgap.engine.compiler.views import reindex
-from speedgap.engine.trace import Block, Expectation, Export, Geometry, Operation, Trace, View
+from speedgap.engine.trace import ALIGNMENT, Block, Expectation, Export, Geometry, Operation, Trace, View
 
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
+# On a GPU a block of images aims at twice this many, which is four for each thread of a warp.
+_GPU_LANES = 64
 
 
 @dataclass(frozen=True)
@@ -30,16 +39,22 @@ class Handover:
     needs: dict[View, Value]  # in the arena, laid out as PyTorch had them
     passes: dict[View, Block] = field(default_factory=dict)  # tensors that host code already has
     gives: dict[View, Block] = field(default_factory=dict)  # its outputs, bound like inputs
+    captured: bool = False  # it is part of a CUDA graph, so all its tensors stay where they are
 
 
 @dataclass
 class Lowered:
     graph: Graph
+    on_gpu: bool  # whether any of it is
     repeated: bool  # it runs many times a call, moving along some of its inputs
     steps: list[str | Block | Handover] = field(default_factory=list)
     buffers: dict[Block, Buffer] = field(default_factory=dict)  # inputs, scalars, constants
     results: list[Buffer] = field(default_factory=list)
     commits: list[Node] = field(default_factory=list)
+
+    @property
+    def handovers(self) -> list[Handover]:
+        return [step for step in self.steps if isinstance(step, Handover)]
 
 
 @dataclass(frozen=True)
@@ -57,19 +72,24 @@ def views_in(tree: Any) -> list[View]:
 
 
 class Lowerer:
-    def __init__(self, trace: Trace, moving: set[Block] | None = None) -> None:
-        """For a repeated program, `moving` are the inputs that differ from pass to pass."""
+    def __init__(self, trace: Trace, moving: set[Block] | None = None, stock: Collection[int] = ()) -> None:
+        """For a repeated program, `moving` are the inputs that differ from pass to pass.
+
+        `stock` holds the ids of operations to leave to PyTorch's kernels.
+        """
         target = machine_code.target()
         self.trace, self.moving, self.graph = trace, moving, Graph(target.lanes, target.registers)
-        self.lowered = Lowered(self.graph, moving is not None)
+        self.lowered = Lowered(self.graph, trace.on_gpu, moving is not None)
         self.contents: dict[Block, _Content] = {}
+        self.stock, self.draws_natively = stock, noise.covers(trace)
+        self.confirmed: set[Buffer] = set()  # flags that the host has already tested
         self.wants_native = self._blocks_that_leave()
 
     def _blocks_that_leave(self) -> set[Block]:
         """Blocks that flow, element by element, into a tensor whose layout is fixed."""
         leaving = {result.view.block for result in self.trace.results}
-        for event in reversed(self.trace.events):
-            if isinstance(event, Operation) and event.target.overloadpacket.__name__ not in _PRODUCTS:
+        for event in reversed(self.trace.operations):
+            if event.name not in stock_kernels.PRODUCTS:
                 outputs = views_in((event.outputs, event.written))
                 sizes = {v.geometry.numel for v in outputs if v.block in leaving or v.block.origin == "input"}
                 leaving.update(v.block for v in views_in(event.args) if v.block.geometry.numel in sizes)
@@ -78,9 +98,11 @@ class Lowerer:
     def run(self) -> Lowered:
         for event in self.trace.events:
             if isinstance(event, Operation):
-                self.operation(event)
+                with self.graph.side(any(v.block.on_gpu for v in views_in((event.outputs, event.written)))):
+                    self.operation(event)
             elif isinstance(event, Expectation):
-                self.graph.forbid(self.read(event.view).apply("ne", event.value))
+                with self.graph.side(event.view.block.on_gpu):
+                    self.graph.expect(self.read(event.view), bool(event.value))
             elif isinstance(event, Export):
                 self.lowered.steps.append(Handover(event, {event.view: self.for_host(event.view)}))
             elif isinstance(event, Block):
@@ -102,7 +124,10 @@ class Lowerer:
             return
         scalar = block.origin == "scalar"
         buffer = Buffer(geometry.end, block.dtype, "temporary" if scalar else "bound")
+        buffer.on_gpu, buffer.aligned = block.on_gpu, holder.aligned
         buffer.steady = self.moving is not None and block not in self.moving
+        if buffer.on_gpu and self.moving is not None and not buffer.steady:
+            buffer.aligned = geometry.end * block.dtype.itemsize % ALIGNMENT == 0
         self.lowered.buffers[holder] = buffer
         self.lowered.steps.append(holder)
         self.contents[block] = _Content(geometry, self.over(buffer, geometry), None if scalar else holder)
@@ -110,13 +135,16 @@ class Lowerer:
     def in_native_layout(self, block: Block) -> _Content:
         content = self.contents[block]
         if not content.private:
-            copy = self.over(
-                Buffer(max(block.geometry.end, content.geometry.end), block.dtype), content.geometry
-            )
-            content = _Content(content.geometry, self.graph.copy(content.value, copy), private=True)
+            buffer = Buffer(max(block.geometry.end, content.geometry.end), block.dtype, on_gpu=block.on_gpu)
+            with self.graph.side(block.on_gpu):
+                copy = self.graph.copy(content.value, self.over(buffer, content.geometry))
+            content = _Content(content.geometry, copy, private=True)
         return content
 
     def read(self, view: View) -> Value:
+        if self.graph.on_gpu and not view.block.on_gpu:
+            with self.graph.side(False):
+                return self.graph.send(self.read(view))
         content = self.contents[view.block]
         if content.holder or content.private:
             return self.over(content.value.buffer, view.geometry)
@@ -146,12 +174,16 @@ class Lowerer:
             args, kwargs = _by_schema(operation)
             args, targets, blocked = self.in_blocks(operation, args, targets)
             first = next((view for view in targets if view), None)
-            if first is None or not first.geometry.numel:
+            crosses = any(
+                view.block.on_gpu != self.graph.on_gpu and (view.block.on_gpu or view.geometry.numel > 1)
+                for view in views_in((args, kwargs))
+            )
+            if first is None or not first.geometry.numel or crosses or id(operation) in self.stock:
                 raise Declined
             self.graph.native = first.geometry.shape, first.geometry.strides
             self.graph.wants_native = first.block in self.wants_native or first.block.origin == "input"
             result = Result(self.graph, first.geometry.shape, first.block.dtype, blocked)
-            values = list(_flat(self.translate(operation.target, result, args, kwargs)))
+            values = list(_flat(self.translate(operation, result, args, kwargs)))
         except Declined:
             del self.graph.failures[marks:]
             self.hand_over(operation)
@@ -168,9 +200,11 @@ class Lowerer:
 
     def in_blocks(self, operation: Operation, args: list[Any], targets: list[Any]) -> tuple[Any, Any, bool]:
         """Split the batch of a convolution's images, and of images that are already stored so."""
-        name, found = operation.target.overloadpacket.__name__.removesuffix("_"), None
+        name, found = operation.name.removesuffix("_"), None
         if name in blocking.CONVOLUTIONS:
-            found = blocking.for_convolution(name, args, self.graph.lanes)
+            found = blocking.for_convolution(
+                name, args, _GPU_LANES if self.graph.on_gpu else self.graph.lanes
+            )
         elif batch := next(filter(None, map(self.blocks_of, views_in(args))), None):
             found = (changed, batch) if (changed := blocking.for_other(name, args, batch)) else None
         if not found:
@@ -191,16 +225,26 @@ class Lowerer:
         )
         return content.geometry if same_batch and math.prod(content.geometry.shape[:2]) == shape[0] else None
 
-    def translate(self, target: Any, result: Result, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, overload = target.overloadpacket.__name__.removesuffix("_"), target.__name__.partition(".")[2]
+    def scalar(self, name: str) -> Value:
+        """The host program's whole number `name`."""
+        block = Block(Geometry((), ()), torch.int64, "scalar", name)
+        self.introduce(block, block)
+        return self.read(View(block, block.geometry))
+
+    def translate(self, operation: Operation, result: Result, args: Any, kwargs: dict[str, Any]) -> Any:
+        target = operation.target
+        name, overload = operation.name.removesuffix("_"), target.__name__.partition(".")[2]
         if target.namespace != "aten" or (name in blocking.CONVOLUTIONS and not result.blocked):
             raise Declined
         empty = [view for view in views_in(args) if not view.geometry.numel]
-        if empty and name != "native_batch_norm_backward":
+        if empty and not name.endswith("batch_norm_backward"):
             raise Declined
         args, kwargs = internals.tree_map_only(
             View, lambda v: None if v in empty else self.read(v), (args, kwargs)
         )
+        if operation.generator and self.draws_natively and self.graph.on_gpu:
+            self.lowered.steps.append(noise.host_line(self.trace, operation))
+            return noise.lower(operation, result, self.scalar("seed"), self.scalar("counter"), args)
         dtype, keys = result.dtype, (f"{name}.{overload}", name)
         if lower := next((STRUCTURED[key] for key in keys if key in STRUCTURED), None):
             return lower(result, *args, **kwargs)
@@ -222,20 +266,35 @@ class Lowerer:
         """A place for `view` in the arena, with PyTorch's order of dimensions."""
         geometry = view.geometry
         order = order_of(geometry.shape, geometry.strides) if geometry.dense else None
-        place = self.graph.empty(geometry.shape, view.block.dtype, order)
-        return self.graph.copy(self.read(view), place) if filled and geometry.numel else place
+        with self.graph.side(view.block.on_gpu):
+            place = self.graph.empty(geometry.shape, view.block.dtype, order)
+            return self.graph.copy(self.read(view), place) if filled and geometry.numel else place
+
+    def confirm_branches(self) -> None:
+        """PyTorch's GPU kernels answer bad input by ending the process, so none may run on a guess."""
+        pending = [f for f in self.graph.failures if f.buffer in self.graph.branches - self.confirmed]
+        self.confirmed |= self.graph.branches
+        for on_gpu in {flag.buffer.on_gpu for flag in pending}:
+            view = View(Block(Geometry((), ()), torch.bool, "computed", on_gpu=on_gpu), Geometry((), ()))
+            with self.graph.side(on_gpu):
+                raised = [self.graph.raised(flag) for flag in pending if flag.buffer.on_gpu == on_gpu]
+                self.write(view, functools.reduce(operator.or_, raised))
+            export = Handover(Export(view, "departed"), {view: self.for_host(view)})
+            self.lowered.steps += [export, "if departed: raise Miss"]
 
     def hand_over(self, operation: Operation) -> None:
-        handover, given = Handover(operation, {}), views_in((operation.args, operation.kwargs))
-        random_fill = (
-            len(given) == 1
-            and operation.written
-            and torch.Tag.nondeterministic_seeded in operation.target.tags
-        )
+        given = views_in((operation.args, operation.kwargs))
+        sides = {view.block.on_gpu for view in (*given, *views_in(operation.outputs))}
+        captured = sides == {True} and stock_kernels.can_be_captured(operation)
+        if True in sides and not (captured and stock_kernels.takes_any_values(operation, given)):
+            self.confirm_branches()
+        handover = Handover(operation, {}, captured=captured)
+        random_fill = len(given) == 1 and operation.written and operation.generator
         for view in given:
-            content = self.contents.get(view.block)
-            if content and content.holder and view not in operation.written:
-                handover.passes[view] = content.holder
+            holder = (content := self.contents.get(view.block)) and content.holder
+            stays = holder and (not captured or holder.fixed or holder.origin == "constant")
+            if holder and stays and view not in operation.written:
+                handover.passes[view] = holder
             else:
                 handover.needs[view] = self.for_host(view, filled=not random_fill)
         self.lowered.steps.append(handover)
@@ -244,25 +303,32 @@ class Lowerer:
         for view in views_in(operation.outputs):
             if view not in operation.written and view.geometry.numel:
                 holder = Block(view.geometry, view.block.dtype, "computed", f"t{len(self.lowered.buffers)}")
-                holder.description = view.block.description
+                holder.description, holder.fixed = view.block.description, captured
                 handover.gives[view] = holder
                 self.introduce(view.block, holder)
 
     def finish(self) -> None:
         for result in self.trace.results:
             geometry = replace(result.view.geometry, offset=0)
-            self.lowered.results.append(buffer := Buffer(geometry.end, result.view.block.dtype, "bound"))
-            self.graph.copy(self.read(result.view), self.over(buffer, geometry))
+            block = result.view.block
+            buffer = Buffer(geometry.end, block.dtype, "bound", on_gpu=block.on_gpu)
+            self.lowered.results.append(buffer)
+            with self.graph.side(block.on_gpu):
+                self.graph.copy(self.read(result.view), self.over(buffer, geometry))
         changed = {
             block: content
             for block, content in self.contents.items()
             if block.origin == "input" and content.holder is not block
         }
         # Take every final value before any input is overwritten, since one may be another's old value.
-        finals = [content.value.apply("copy") for content in changed.values()]
+        finals = {}
+        for block, content in changed.items():
+            with self.graph.side(block.on_gpu):
+                finals[block] = content.value.apply("copy")
         start = len(self.graph.nodes)
-        for (block, content), value in zip(changed.items(), finals, strict=True):
-            self.graph.copy(value, self.over(self.lowered.buffers[block], content.geometry))
+        for block, value in finals.items():
+            with self.graph.side(block.on_gpu):
+                self.graph.copy(value, self.over(self.lowered.buffers[block], changed[block].geometry))
         self.lowered.commits = self.graph.nodes[start:]
 
 

@@ -5,7 +5,9 @@ import itertools
 import os
 import platform
 import re
+import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -56,8 +58,9 @@ def _path(source: str) -> Path:
     return cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.o"
 
 
-def is_cached(source: str) -> bool:
-    return _path(source).exists()
+def announce(source: str, name: str, kernels: int) -> None:
+    if not _path(source).exists():
+        print(f"speedgap: compiling {name}, kernels: {kernels}", file=sys.stderr)
 
 
 def _machine() -> Any:
@@ -80,14 +83,14 @@ def _compile(source: str) -> bytes:
         return machine.emit_object(module)
 
 
-def object_code(source: str) -> bytes:
+def object_code(source: str, compile_source: Callable[[str], bytes] = _compile) -> bytes:
     """A cache that is damaged, full or read-only costs a compilation and nothing more."""
     path = _path(source)
     with suppress(OSError):
         saved = path.read_bytes()
         if hashlib.sha256(code := saved[_DIGEST_BYTES:]).digest() == saved[:_DIGEST_BYTES]:
             return code
-    code = _compile(source)
+    code = compile_source(source)
     with suppress(OSError):
         write_atomically(path, hashlib.sha256(code).digest() + code)
         ours = [file for file in path.parent.iterdir() if re.fullmatch(r"[0-9a-f]{64}\.o", file.name)]

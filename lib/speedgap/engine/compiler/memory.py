@@ -3,16 +3,21 @@
 from collections import defaultdict
 from typing import Any
 
+from speedgap.engine.compiler.fusion import ONCE, Kernel
+from speedgap.engine.compiler.lowering import Lowered
 from speedgap.engine.compiler.schedule import CACHE_LINE, Phase
 from speedgap.engine.compiler.values import Buffer
 
 # Smaller places are reused whole, newest first, to stay in one cache. Larger ones go wherever they fit.
 _LARGE_BYTES = 2**21
+# cuBLAS and cuDNN keep their fastest kernels for tensors that start at a multiple of this.
+_GPU_LINE = 256
 
 
 def _room(buffer: Buffer) -> int:
     # The odd line keeps equal-sized buffers from meeting in the same cache sets.
-    return (-(-buffer.size * buffer.dtype.itemsize // CACHE_LINE) | 1) * CACHE_LINE
+    line = _GPU_LINE if buffer.on_gpu else CACHE_LINE
+    return (-(-buffer.size * buffer.dtype.itemsize // line) | 1) * line
 
 
 def _lowest_gap(taken: list[tuple[int, int]], size: int) -> int:
@@ -22,6 +27,14 @@ def _lowest_gap(taken: list[tuple[int, int]], size: int) -> int:
             break
         start = max(start, end)
     return start
+
+
+def lasting_buffers(lowered: Lowered, kernels: list[Kernel], on_gpu: bool) -> list[Buffer]:
+    """What host code reads or writes, and what a repeated program sets up, keeps a place of its own."""
+    found = [x.buffer for step in lowered.handovers for x in step.needs.values()]
+    found += [*(flag.buffer for flag in lowered.graph.failures), *lowered.buffers.values()]
+    found += [buffer for kernel in kernels if kernel.stage == ONCE for buffer in kernel.stored]
+    return [b for b in dict.fromkeys(found) if b.kind == "temporary" and b.on_gpu == on_gpu]
 
 
 def lay_out(stages: dict[int, list[Phase]], lasting: list[Buffer]) -> tuple[dict[Buffer, int], int]:

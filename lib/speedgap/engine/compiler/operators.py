@@ -156,6 +156,7 @@ FLOATING: dict[str, Lowering] = {
     "pow": power,
     "lerp": lerp,
     "addcdiv": lambda x, a, b, value=1: x + a * value / b,
+    "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
     "sigmoid": sigmoid,
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),

@@ -51,6 +51,8 @@ def matmul(left: Value, right: Value) -> Value:
     a = left.unsqueeze(-2).expand(shape)
     b = right.permute([*range(len(batch)), columns, rows]).unsqueeze(-3).expand(shape)
     out_shape, count = shape[:-1], math.prod(shape[:-1])
+    if graph.on_gpu:
+        return _by_dots(a, b) if k == 1 or count == 1 else _in_any_layout(a, b)
     native = order_of(*graph.native) if graph.wants_native and graph.native[0] == out_shape else ()
 
     def layout_for(inner: int) -> tuple[int, ...]:
@@ -93,6 +95,13 @@ def matmul(left: Value, right: Value) -> Value:
     out = graph.empty(out_shape, left.dtype, (*range(len(batch)), outer, inner))
     sums = (Depth(k, scalars.strides[depth], vectors.strides[depth]),)
     return graph.add("product", "", out, [scalars, vectors], out.order, depth=sums, panel=panel)
+
+
+def _in_any_layout(a: Value, b: Value) -> Value:
+    """A GPU's kernel arranges its threads to suit the operands, so nothing is moved."""
+    out = a.graph.empty(a.shape[:-1], a.dtype)
+    sums = (Depth(a.shape[-1], a.strides[-1], b.strides[-1]),)
+    return a.graph.add("product", "", out, [a, b], out.order, depth=sums)
 
 
 def _packed(matrix: Value, panel: int) -> Value:

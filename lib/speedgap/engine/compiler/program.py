@@ -1,7 +1,6 @@
 """Joins kernels into one function a stage, which runs them on PyTorch's own OpenMP threads."""
 
 import platform
-import sys
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +9,8 @@ from speedgap.engine.compiler import machine_code
 from speedgap.engine.compiler.fusion import ONCE, Kernel
 from speedgap.engine.compiler.ir import Function, Index
 from speedgap.engine.compiler.loops import Nest, Transposition
-from speedgap.engine.compiler.lowering import Handover, Lowered
-from speedgap.engine.compiler.memory import lay_out
+from speedgap.engine.compiler.lowering import Lowered
+from speedgap.engine.compiler.memory import lasting_buffers, lay_out
 from speedgap.engine.compiler.schedule import Phase, schedule, schedule_chains, worth_sharing
 from speedgap.engine.compiler.tiles import Dots, Product
 from speedgap.engine.compiler.values import Buffer
@@ -22,6 +21,7 @@ from speedgap.engine.trace import Unsupported
 MOST_CHAINS = 4
 ARENA, PASSED, PASSES, *_COUNTERS, FIRST_ENTRY = 0, 1, 2, *range(8, 8 * (MOST_CHAINS + 2), 8)
 # A tensor's entry is its memory, then its TensorImpl or, in a repeated program, its step in bytes a pass.
+# A number for the GPU stands in the second word, at which the first then points.
 ENTRY_WORDS = 2
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 # After this many looks a waiting thread gives way, in case its partner has no core.
@@ -47,8 +47,13 @@ class Compiler:
 
     def __init__(self, lowered: Lowered, kernels: list[Kernel], name: str) -> None:
         self.name = name
-        self.lowered, self.kernels, self.target = lowered, kernels, machine_code.target()
-        bound = [b for b in (*lowered.buffers.values(), *lowered.results) if b.kind == "bound"]
+        self.lowered, self.target = lowered, machine_code.target()
+        self.kernels = kernels = [kernel for kernel in kernels if not kernel.on_gpu]
+        # A GPU is sent the parts of the table that changed, so like entries stand together.
+        ranks = {buffer: 1 + block.fixed if buffer.on_gpu else 3 for block, buffer in lowered.buffers.items()}
+        ranks |= {buffer: 1 if buffer.on_gpu else 3 for buffer in lowered.results}
+        ranks |= dict.fromkeys(lowered.graph.sent, 0)
+        bound = sorted((buffer for buffer in ranks if buffer.kind == "bound"), key=ranks.__getitem__)
         self.entries = {buffer: FIRST_ENTRY + ENTRY_WORDS * index for index, buffer in enumerate(bound)}
         self.declarations: set[str] = set()
         self.definitions: dict[str, str] = {}  # equal kernels share one
@@ -81,12 +86,7 @@ class Compiler:
 
     def program(self, threads: int, *, chains: bool = False) -> Program:
         stages = (schedule_chains if chains else schedule)(self.kernels, threads, self.target.lanes)
-        handed = [v for step in self.lowered.steps if isinstance(step, Handover) for v in step.needs.values()]
-        # What host code reads or writes, and what a repeated program sets up, keeps a place of its own.
-        lasting = [x.buffer for x in (*handed, *self.lowered.graph.failures)]
-        lasting += [buffer for buffer in self.lowered.buffers.values() if buffer.kind == "temporary"]
-        lasting += [b for k in self.kernels if k.stage == ONCE for b in k.stored if b.kind == "temporary"]
-        offsets, size = lay_out(stages, list(dict.fromkeys(lasting)))
+        offsets, size = lay_out(stages, lasting_buffers(self.lowered, self.kernels, False))
         functions: dict[str, Function] = {}
         for stage, phases in stages.items():
             shared = chains or (threads > 1 and any(k.nodes and t is None for p in phases for k, t in p.work))
@@ -99,17 +99,12 @@ class Compiler:
         declarations = {line for code in functions.values() for line in code.declarations}
         parts = [f"define {head} {code.body()}" for head, code in functions.items()]
         driver = "\n".join([*sorted(line for line in declarations if "@reach" not in line), *parts])
-        if self.source and not machine_code.is_cached(self.source):
-            print(f"speedgap: compiling {self.name}, kernels: {len(self.definitions)}", file=sys.stderr)
+        if self.source and not self.lowered.on_gpu:
+            machine_code.announce(self.source, self.name, len(self.definitions))
         library = machine_code.load([self.source, driver], [f"stage{stage}" for stage in stages])
         addresses = {stage: library[f"stage{stage}"] for stage in stages}
         touched = {buffer for kernel in self.kernels for buffer in kernel.buffers}
-        touched |= {
-            self.lowered.buffers[b]
-            for step in self.lowered.steps
-            if isinstance(step, Handover)
-            for b in step.passes.values()
-        }
+        touched |= {self.lowered.buffers[b] for step in self.lowered.handovers for b in step.passes.values()}
         return Program(threads, len(self.names), addresses, offsets, size, self.entries, touched, library)
 
     def _body(self, phases: list[Phase], offsets: dict[Buffer, int], shared: bool, repeats: bool) -> Function:
@@ -132,6 +127,7 @@ class Compiler:
         def counter(thread: int) -> str:
             return code.at("i64", "%table", _COUNTERS[thread])
 
+        flags = [flag.buffer for flag in self.lowered.graph.failures]
         awaited = {number for phase in phases for number in (phase.waits or {}).values()}
         with code.loop(0, code.get("i64", code.at("i64", "%table", PASSES)) if repeats else 1) as done:
             for number, phase in enumerate(phases, 1):
@@ -145,7 +141,7 @@ class Compiler:
                         for other, wanted in (phase.waits or {}).items():
                             code.call("void", "reach", ("ptr", counter(other)), ("i64", wanted))
                         if not kernel.nodes:
-                            self._check(code, [pointer(flag.buffer) for flag in self.lowered.graph.failures])
+                            self._check(code, [pointer(flag) for flag in flags if not flag.on_gpu])
                         else:
                             run(kernel, *((part, parts) if thread is None else (0, 1)))
                         if number in awaited and thread is not None:

@@ -22,7 +22,7 @@ class Phase:
     waits: dict[int, int] | None = None
 
 
-def _in_order(kernels: list[Kernel]) -> list[Kernel]:
+def in_order(kernels: list[Kernel]) -> list[Kernel]:
     waiting = {kernel: len(kernel.after) for kernel in kernels}
     ready = [(kernel.stage, kernel.position, kernel) for kernel in kernels if not kernel.after]
     heapq.heapify(ready)
@@ -50,7 +50,7 @@ def schedule(kernels: list[Kernel], threads: int, lanes: int) -> dict[int, list[
     stages: dict[int, list[Phase]] = defaultdict(list)
     placed: dict[Kernel, tuple[int, int | None]] = {}
     loads: dict[tuple[int, int, int], float] = defaultdict(float)
-    for kernel in _in_order(kernels):
+    for kernel in in_order(kernels):
         phases, cycles = stages[kernel.stage], kernel.cycles(lanes)
         index, thread = len(phases), None
         if threads > 1:
@@ -78,7 +78,7 @@ def schedule_chains(kernels: list[Kernel], threads: int, lanes: int) -> dict[int
     Little data crosses between cores, which matters when they share no cache.
     """
     remaining: dict[Kernel, float] = {}
-    for kernel in reversed(_in_order(kernels)):
+    for kernel in reversed(in_order(kernels)):
         remaining[kernel] = (
             1 + kernel.cycles(lanes) + max(map(remaining.__getitem__, kernel.before), default=0)
         )

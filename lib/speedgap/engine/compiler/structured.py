@@ -247,6 +247,18 @@ def batch_norm(out: Result, x: Value, *arguments: Any) -> Any:
     return _affine(centred * scale, weight, bias), mean.drop(dims), scale.drop(dims), *updated
 
 
+@lowers("cudnn_batch_norm")
+def cudnn_batch_norm(out: Result, *arguments: Any) -> Any:
+    """Its fourth output is scratch space for its own backward pass."""
+    results = batch_norm(out, *arguments)
+    return *results[:3], out.graph.constant(0, torch.uint8), *results[3:]
+
+
+@lowers("cudnn_batch_norm_backward")
+def cudnn_batch_norm_backward(out: Result, x: Value, grad: Value, *arguments: Any) -> Any:
+    return batch_norm_backward(out, grad, x, *arguments[:5], True, arguments[5])
+
+
 @lowers("native_batch_norm_backward")
 def batch_norm_backward(out: Result, grad: Value, x: Value, *arguments: Any) -> Any:
     training, eps = arguments[5:7]

@@ -17,20 +17,54 @@ from speedgap.engine.compiler.vectors import TYPES
 _PREFETCH_BYTES = 4096
 
 
-class Tiled(Nest):
-    def __init__(self, kernel: Kernel, lanes: int, registers: int) -> None:
+class Sums(Nest):
+    """A product's operands, and its loops over the summed dimensions."""
+
+    def __init__(self, kernel: Kernel, lanes: int) -> None:
         super().__init__(kernel, lanes)
         self.node = next(node for node in self.nodes if node.kind != "map")
         self.left, self.right, *self.positions = self.node.args
-        self.dtype, self.registers = self.node.out.dtype, registers
+        self.dtype = self.node.out.dtype
 
-    def only_in(self, operand: Value, other: Value) -> int | None:
-        """The longest dimension along which `operand` moves and nothing else does."""
+    def only_in(self, operand: Value, other: Value) -> list[int]:
+        """The dimensions along which `operand` moves and nothing else does."""
         fixed = (other, *self.positions)
-        dims = [
+        return [
             d for d, stride in enumerate(operand.strides) if stride and not any(x.strides[d] for x in fixed)
         ]
-        return max(dims, key=lambda dim: self.shape[dim], default=None)
+
+    @contextmanager
+    def depths(self, indices: list[Index], count: int) -> Iterator[tuple[str, str]]:
+        """Loops over the first `count` summed dimensions, skipping padding; gives both addresses."""
+        code, positions = self.code, iter(self.positions)
+        left, right = [], []
+        with ExitStack() as nest:
+            for depth in self.node.depth[:count]:
+                k = at = nest.enter_context(code.loop(0, depth.size))
+                if window := depth.window:
+                    origin = next(positions)
+                    at = code.affine(
+                        origin.offset, [*zip(indices, origin.strides, strict=True), (k, window.step)]
+                    )
+                    inside = code.integer("icmp ult", at, window.size * window.spacing)
+                    aligned = code.integer("icmp eq", code.integer("urem", at, window.spacing), 0)
+                    nest.enter_context(code.when(code.let(f"and i1 {inside}, {aligned}")))
+                    at = code.integer("udiv", at, window.spacing)
+                left.append((k, depth.left))
+                right.append((at, depth.right))
+            if self.node.panel:
+                # Each panel holds its columns for every step of the sum, so it starts `depth` times later.
+                right.append((indices[-1], self.node.depth[0].size - 1))
+            yield self.address(self.left, indices, *left), self.address(self.right, indices, *right)
+
+
+class Tiled(Sums):
+    def __init__(self, kernel: Kernel, lanes: int, registers: int) -> None:
+        super().__init__(kernel, lanes)
+        self.registers = registers
+
+    def longest_in(self, operand: Value, other: Value) -> int | None:
+        return max(self.only_in(operand, other), key=lambda dim: self.shape[dim], default=None)
 
     def tiles(self, *sides: tuple[int | None, int]) -> Iterator[tuple[list[Index], list[int]]]:
         """Emits this part's share of the tiles, given two (dimension, step), the last changing fastest."""
@@ -57,30 +91,6 @@ class Tiled(Nest):
                 with self.code.when(self.code.integer(f"icmp {test}", indices[dim], edge)):
                     yield extent
 
-    @contextmanager
-    def depths(self, indices: list[Index], count: int) -> Iterator[tuple[str, str]]:
-        """Loops over the first `count` summed dimensions, skipping padding; gives both addresses."""
-        code, positions = self.code, iter(self.positions)
-        left, right = [], []
-        with ExitStack() as nest:
-            for depth in self.node.depth[:count]:
-                k = at = nest.enter_context(code.loop(0, depth.size))
-                if window := depth.window:
-                    origin = next(positions)
-                    at = code.affine(
-                        origin.offset, [*zip(indices, origin.strides, strict=True), (k, window.step)]
-                    )
-                    inside = code.integer("icmp ult", at, window.size * window.spacing)
-                    aligned = code.integer("icmp eq", code.integer("urem", at, window.spacing), 0)
-                    nest.enter_context(code.when(code.let(f"and i1 {inside}, {aligned}")))
-                    at = code.integer("udiv", at, window.spacing)
-                left.append((k, depth.left))
-                right.append((at, depth.right))
-            if self.node.panel:
-                # Each panel holds its columns for every step of the sum, so it starts `depth` times later.
-                right.append((indices[-1], self.node.depth[0].size - 1))
-            yield self.address(self.left, indices, *left), self.address(self.right, indices, *right)
-
     def multiply_add(self, a: str, b: str, total: str) -> None:
         kind = self.vectors.type(self.dtype)
         self.code.put(
@@ -106,7 +116,7 @@ class Product(Tiled):
     """Reads the left operand by elements and the right by vectors. Fused map nodes finish each tile."""
 
     def write(self) -> None:
-        last, self.down = len(self.shape) - 1, self.only_in(self.left, self.right)
+        last, self.down = len(self.shape) - 1, self.longest_in(self.left, self.right)
         rows, vectors = (
             1 if self.down is None else self.shape[self.down],
             math.ceil(self.shape[-1] / self.width),
@@ -169,7 +179,7 @@ class Dots(Tiled):
     """Both operands are read in vectors, along the last summed dimension: a convolution's weight gradient."""
 
     def write(self) -> None:
-        down, across = self.only_in(self.left, self.right), self.only_in(self.right, self.left)
+        down, across = self.longest_in(self.left, self.right), self.longest_in(self.right, self.left)
         sizes = [1 if dim is None else self.shape[dim] for dim in (down, across)]
         strides = [
             (0, 0) if d is None else (x.strides[d], self.node.out.strides[d])

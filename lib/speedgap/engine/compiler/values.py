@@ -24,11 +24,14 @@ class Buffer:
     dtype: torch.dtype
     kind: Literal["temporary", "bound", "constant", "iota"] = "temporary"
     value: Number = 0
+    on_gpu: bool = False
+    aligned: bool = True
     steady: bool = False  # the same on every pass of a repeated program, so laying it out anew is free
     copies: dict[Any, "Value"] = field(default_factory=dict)
     # Cheaper ways to the same elements, indexed as in `whole`. What goes unread is never computed.
     whole: "Value | None" = None
     parts: "Parts" = ()  # zeros, but for these values at these corners
+    exceptions: "dict[bool, Value]" = field(default_factory=dict)  # what would deny an `all` or an `any`
     crop: "Callable[[Value, Shape], Value | None] | None" = None  # computes just a part, given its corner
 
 

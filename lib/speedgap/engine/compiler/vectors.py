@@ -21,6 +21,7 @@ TYPES = {
     torch.bool: ("i1", "i8", "i8"),
 }
 _UNSIGNED = (torch.bool, torch.uint8)
+_STARTS = {"add": 0, "or": False, "and": True, "max": -math.inf, "min": math.inf}
 _INTRINSICS = {"abs": "fabs", **{op: op for op in ("sqrt", "floor", "ceil", "trunc", "roundeven")}}
 # The mantissa's bits, the exponent's bias, the Taylor terms that reach full precision, exp's range.
 _FORMATS = {torch.float32: (23, 127, 7, 110.0), torch.float64: (52, 1023, 13, 750.0)}
@@ -53,6 +54,13 @@ class Vectors:
         with np.errstate(over="ignore"):
             rounded = float(np.float32(value) if dtype == torch.float32 else value)
         return f"splat ({TYPES[dtype][0]} 0x{struct.pack('>d', rounded).hex()})"
+
+    def neutral(self, op: str, dtype: torch.dtype) -> str:
+        """What a reduction starts from."""
+        start = _STARTS[op]
+        return self.constant(
+            start if dtype.is_floating_point else max(-(2**63), min(start, 2**63 - 1)), dtype
+        )
 
     def splat(self, element: str, scalar: Index) -> str:
         kind = self.of(element)
@@ -138,7 +146,7 @@ class Vectors:
             return a
         if op == "where":
             return self.select(dtype, *values)
-        if op in ("add", "sub", "mul", "div", "and", "or", "xor"):
+        if op in ("add", "sub", "mul", "div", "udiv", "urem", "and", "or", "xor"):
             return let(f"{'f' * floating}{op} {kind} {a}, {b}")
         if op in ("eq", "ne", "lt", "le", "gt", "ge"):
             test = (
@@ -169,16 +177,27 @@ class Vectors:
 
     def _library(self, op: str, dtype: torch.dtype, values: tuple[str, ...]) -> str:
         """The SLEEF routine that PyTorch itself ships, or else the C library's, lane by lane."""
-        kind, element, single = self.type(dtype), TYPES[dtype][0], dtype == torch.float32
+        kind, single = self.type(dtype), dtype == torch.float32
         sleef = f"Sleef_{op}{'f' if single else 'd'}{self.width}_u10"
         if self.width > 1 and native_symbol(sleef):
             return self.code.call(kind, sleef, *((kind, value) for value in values))
+        return self.lane_by_lane(op, dtype, values)
+
+    def lane(self, element: str, value: str, lane: int) -> str:
+        return self.code.let(f"extractelement {self.of(element)} {value}, i32 {lane}")
+
+    def joined(self, element: str, scalars: Iterable[str]) -> str:
         result = "poison"
-        for lane in range(self.width):
-            scalars = [(element, self.code.let(f"extractelement {kind} {x}, i32 {lane}")) for x in values]
-            scalar = self.code.call(element, f"{op}{'f' * single}", *scalars)
-            result = self.code.let(f"insertelement {kind} {result}, {element} {scalar}, i32 {lane}")
+        for lane, scalar in enumerate(scalars):
+            result = self.code.let(
+                f"insertelement {self.of(element)} {result}, {element} {scalar}, i32 {lane}"
+            )
         return result
+
+    def lane_by_lane(self, function: str, dtype: torch.dtype, values: tuple[str, ...]) -> str:
+        element, name = TYPES[dtype][0], function + "f" * (dtype == torch.float32)
+        lanes = ([(element, self.lane(element, x, lane)) for x in values] for lane in range(self.width))
+        return self.joined(element, (self.code.call(element, name, *scalars) for scalars in lanes))
 
     def _split_exponent(self, dtype: torch.dtype, x: str, limit: float) -> tuple[str, str]:
         """n and p such that exp(x) = 2**n * (1 + p), for x clamped to ±limit."""

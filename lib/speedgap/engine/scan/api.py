@@ -10,10 +10,10 @@ from torch import Tensor
 
 from speedgap.engine.explanation import EAGER, Attempt, Explanation, failed_attempt
 from speedgap.engine.scan.plain import first_step, members_of, plain_loop, shapes_of
-from speedgap.engine.trace import MISS, Unsupported, engine_module
+from speedgap.engine.trace import MISS, MOST_PATHS, Unsupported, engine_module
 
 # Plans keep their cells and working memory alive, so only the most recently used are kept.
-_MOST_KINDS, _MOST_PLANS_OF_A_KIND = 16, 8
+_MOST_KINDS = 16
 
 
 @dataclass
@@ -88,16 +88,14 @@ class Scan:
             attempt = plan.contest(cell, xs, state, kind.calls, started)
         except Exception as error:
             attempt = failed_attempt(error, kind.calls, started)
-        kind.attempts = [*kind.attempts[-_MOST_PLANS_OF_A_KIND:], attempt]
+        kind.attempts = [*kind.attempts[-MOST_PATHS:], attempt]
         # Attempts in every call mean that no plan lasts, as with a cell that is made anew each time.
-        recent = [
-            earlier for earlier in kind.attempts if earlier.call > kind.calls - 2 * _MOST_PLANS_OF_A_KIND
-        ]
-        if attempt.chosen == EAGER or len(recent) > _MOST_PLANS_OF_A_KIND:
+        recent = [earlier for earlier in kind.attempts if earlier.call > kind.calls - 2 * MOST_PATHS]
+        if attempt.chosen == EAGER or len(recent) > MOST_PATHS:
             kind.resting, kind.failures = 32 * 8**kind.failures, min(kind.failures + 1, 3)
         if attempt.chosen == EAGER:
             return None
-        kind.plans = [plan, *kind.plans[: _MOST_PLANS_OF_A_KIND - 1]]
+        kind.plans = [plan, *kind.plans[: MOST_PATHS - 1]]
         return plan
 
     def explain(self, cell: Any) -> Explanation:

@@ -38,9 +38,8 @@ class Step:
         events: list[Event] = [
             e for e in self.trace.events if isinstance(e, str) or (isinstance(e, Block) and e in inputs)
         ]
-        return replace(
-            self.trace, events=events, returns=f"[{', '.join(block.name for block in self.given)}]"
-        )
+        names = ", ".join(block.name for block in self.given)
+        return replace(self.trace, events=events, returns=f"[{names}]")
 
 
 def _callee(calls: Calls, cell: Any) -> Any:

@@ -17,7 +17,8 @@ from speedgap.engine.replay import Linker
 from speedgap.engine.scan.cell import capture_step
 from speedgap.engine.scan.plain import plain_loop
 from speedgap.engine.scan.sequence import CompiledCell
-from speedgap.engine.trace import MISS, Operation
+from speedgap.engine.trace import MISS, engine_module
+from speedgap.engine.verification import TF32_ROUGHNESS
 from speedgap.frameworks import dtype_name
 
 _TRIAL_STEPS = 10
@@ -49,8 +50,9 @@ class _Scan(torch.autograd.Function):
         given = rest[compiled.members :]
         # Saved-tensor hooks may hand back copies that are laid out differently.
         moved = [x.stride() for x in given if isinstance(x, Tensor)] != ctx.plan.strides
-        if not (torch.is_grad_enabled() or moved or any(internals.is_wrapped(seed) for seed in seeds)):
-            return None, None, None, *compiled.backward(lease, len(xs), given, seeds, needed[0])
+        plain = torch.is_grad_enabled() or moved or any(internals.is_wrapped(seed) for seed in seeds)
+        if not plain and (gradients := compiled.backward(lease, len(xs), given, seeds, needed[0])):
+            return None, None, None, *gradients
         # Gradients of gradients, and batched ones, come from the plain loop.
         higher = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -74,9 +76,12 @@ class Plan:
     def __init__(self, cell: Any, xs: Tensor, state: Any, name: str) -> None:
         forward = capture_step(cell, xs[0], state, backward=False)
         backward = capture_step(cell, xs[0], state, backward=True) if torch.is_grad_enabled() else None
-        self.compiled = CompiledCell(forward, backward, len(internals.tree_leaves(state)), name)
+        kind = engine_module("gpu.cell").GpuCell if forward.trace.on_gpu else CompiledCell
+        self.compiled = kind(forward, backward, len(internals.tree_leaves(state)), name)
+        self.wait = forward.trace.wait
+        self.roughness = TF32_ROUGHNESS if xs.is_cuda and internals.gpu_precisions()[0] == "tf32" else 1
         self.strides = [block.geometry.strides for block in forward.given if block.origin == "input"]
-        self.operations = sum(isinstance(event, Operation) for event in forward.trace.events)
+        self.operations = len(forward.trace.operations)
         lowered = Lowerer(guard := forward.guard()).run()
         self.fetch = Linker(guard, lowered, Compiler(lowered, [], name).program(1)).link()
 
@@ -99,7 +104,7 @@ class Plan:
             return x.detach().clone().requires_grad_(tracking and x.is_floating_point())
 
         xs, state = (
-            leaf(xs.detach()[torch.arange(_TRIAL_STEPS) % len(xs)]),
+            leaf(xs.detach()[torch.arange(_TRIAL_STEPS, device=xs.device) % len(xs)]),
             internals.tree_map_only(Tensor, leaf, state),
         )
         given = self.fetch((cell,), {})
@@ -108,27 +113,33 @@ class Plan:
         ]
 
         def outcome(loop: Callable[..., Any]) -> tuple[Any, float]:
-            generator, start = torch.Generator().manual_seed(0), time.perf_counter()
+            self.wait()
+            generator, start = torch.Generator(xs.device).manual_seed(0), time.perf_counter()
             with unobserved():
                 results = loop(cell, xs, state)
             if results is MISS:
                 raise Mismatch("it branches on a tensor, and not always the same way")
             outputs = [y for y in internals.tree_leaves(results) if y.requires_grad]
+            self.wait()
             seconds = time.perf_counter() - start
-            seeds = [torch.rand(y.shape, generator=generator, dtype=y.dtype) for y in outputs]
+            seeds = [
+                torch.rand(y.shape, generator=generator, dtype=y.dtype, device=xs.device) for y in outputs
+            ]
             start = time.perf_counter()
             found = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True) if outputs else ()
+            self.wait()
             return (results, found), seconds + time.perf_counter() - start
 
         expected, plain = min((outcome(plain_loop) for _ in range(2)), key=lambda pair: pair[1])
-        name, seconds = f"compiled, threads: {self.compiled.forward_loop.threads}", None
+        name, seconds = self.compiled.forward_loop.description, None
         try:
             got, seconds = min((outcome(self) for _ in range(3)), key=lambda pair: pair[1])
             largest = max((float(grad.abs().nan_to_num(0, 0, 0).max()) for grad in expected[1]), default=0)
-            precision = max(
+            precision = self.roughness * max(
                 TOLERANCES.get(dtype_name(x.dtype), 0) for x in internals.tree_leaves((xs, state))
             )
-            check_equal(got, expected, steps=_TRIAL_STEPS, atol=0.01 * precision * largest)
+            rtol = precision if self.roughness > 1 else None
+            check_equal(got, expected, steps=_TRIAL_STEPS, rtol=rtol, atol=0.01 * precision * largest)
             verdict = "chosen" if choice.worth_switching(seconds, plain) else "not faster"
         except Mismatch as mismatch:
             verdict = f"wrong: {mismatch}"

@@ -10,8 +10,8 @@ import torch
 from speedgap.engine.arena import Arena
 from speedgap.engine.capture.calls import Calls
 from speedgap.engine.capture.trial import trial
-from speedgap.engine.compiler.fusion import fuse
-from speedgap.engine.compiler.lowering import Handover, Lowerer
+from speedgap.engine.compiler.fusion import Kernel, fuse
+from speedgap.engine.compiler.lowering import Lowered, Lowerer
 from speedgap.engine.compiler.program import PASSES, Compiler
 from speedgap.engine.trace import Block, Export, Trace, Unsupported
 
@@ -20,34 +20,38 @@ _STAGE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _TRIALS, _TRIAL_PASSES = 6, 6
 
 
+def lower_whole(trace: Trace, tracked: Sequence[Block]) -> Lowered:
+    """No host code can run between the passes."""
+    lowered = Lowerer(trace, moving=set(tracked)).run()
+    for step in lowered.handovers:
+        what = ".item()" if isinstance(step.event, Export) else step.event.name
+        raise Unsupported(f"it uses {what}, which has no compiled form")
+    return lowered
+
+
 class Repeated:
     def __init__(self, trace: Trace, tracked: Sequence[Block], steady: Sequence[Block], name: str) -> None:
         """Each call gives a track for each of `tracked`, then an address or a number for each of `steady`."""
-        lowered = Lowerer(trace, moving=set(tracked)).run()
-        for step in lowered.steps:
-            if isinstance(step, Handover):
-                what = (
-                    ".item()" if isinstance(step.event, Export) else step.event.target.overloadpacket.__name__
-                )
-                raise Unsupported(f"it uses {what}, which has no compiled form")
-        compiler = Compiler(lowered, fuse(lowered), name)
-        self.kernels, self.buffers = (
-            len(compiler.names),
-            [lowered.buffers[block] for block in (*tracked, *steady)],
-        )
+        self.lowered = lowered = lower_whole(trace, tracked)
+        self.buffers = [lowered.buffers[block] for block in (*tracked, *steady)]
         self.constants = {
             b: block.tensor for block, b in lowered.buffers.items() if block.origin == "constant"
         }
+        self._compile(fuse(lowered), [*tracked, *steady], name)
+
+    def _compile(self, kernels: list[Kernel], blocks: list[Block], name: str) -> None:
+        compiler = Compiler(self.lowered, kernels, name)
         # Passes that stay in place, on copies, are enough to compare thread counts.
         copies = [
             b.tensor.detach().new_empty(b.geometry.end).fill_(1) if b.origin == "input" else None
-            for b in (*tracked, *steady)
+            for b in blocks
         ]
         tracks = [(copy.data_ptr(), 0) if copy is not None else 1 for copy in copies]
         arenas = {threads: Arena(compiler.program(threads)) for threads in compiler.thread_counts()}
         trials = list(arenas) * _TRIALS if len(arenas) > 1 else []
-        self.threads = min(trials, key=lambda threads: self._time(arenas[threads], tracks), default=1)
-        self._use(arenas[self.threads])
+        threads = min(trials, key=lambda threads: self._time(arenas[threads], tracks), default=1)
+        self.description, self.kernels = f"compiled, threads: {threads}", len(compiler.names)
+        self._use(arenas[threads])
 
     def _use(self, arena: Arena) -> None:
         self.arena, self.table, entries = arena, arena.table.data, arena.program.entries
@@ -63,15 +67,18 @@ class Repeated:
         self.run(_TRIAL_PASSES, tracks)
         return time.perf_counter() - start
 
-    def run(self, passes: int, tracks: Sequence[Any]) -> bool:
-        """Returns whether every pass met the cell's assumptions. A number stands in for a scalar's track."""
+    def _place(self, tracks: Sequence[Any]) -> None:
         table = self.table
-        table[PASSES] = passes
         for place, track in zip(self.places, tracks, strict=True):
             if type(place) is int:
                 table[place], table[place + 1] = track
             else:
                 place[0] = track  # type: ignore[index]
+
+    def run(self, passes: int, tracks: Sequence[Any]) -> bool:
+        """Returns whether every pass met the cell's assumptions. A number stands in for a scalar's track."""
+        self.table[PASSES] = passes
+        self._place(tracks)
         return not passes or all(stage(self.arena.table_address) for stage in self.stages)
 
 

@@ -4,7 +4,7 @@ A product's input is split where it was concatenated. The part that comes straig
 the whole sequence beforehand; no weight gradient is computed in the loop at all.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,10 +30,11 @@ class Piece:
 
 @dataclass
 class Tap:
-    """One product. Slot `result` keeps its value for every step."""
+    """One product. Slot `result` keeps its value for every step, with its bias if that is a whole input."""
 
     result: int
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Piece]
+    bias: Block | None  # if gradients flow there
 
 
 class _Recalled(torch.autograd.Function):
@@ -75,7 +76,10 @@ class CellTensors(Tensors):
         elif name in ("mm", "matmul", "addmm") and not kwargs:
             product = (*args[1:], args[0]) if name == "addmm" else (*args, None)
         if product and self.is_weight(product[1], product[0]):
-            return self.tapped(*product[:2]) if product[2] is None else self.tapped(*product[:2]) + product[2]
+            rows, matrix, bias = product
+            if bias is None or self.is_bias(bias, matrix):
+                return self.tapped(rows, matrix, bias)
+            return self.tapped(rows, matrix, None) + bias
         result = super().call(function, args, kwargs, name)
         if name in ("cat", "concat", "concatenate", "hstack"):
             parts = [result, *self.host.fix(args[0] if args else kwargs["tensors"])]
@@ -94,13 +98,18 @@ class CellTensors(Tensors):
         own = view.block.origin == "input" and view.block not in self.blocks and view.block.geometry.dense
         return fits and own and all(view.geometry.strides) and rows.numel() > 0
 
-    def tapped(self, rows: Tensor, matrix: Tensor) -> Tensor:
+    def is_bias(self, bias: Any, matrix: Tensor) -> bool:
+        block = self.recorder.inputs.get(id(bias))
+        fits = block and bias.shape == matrix.shape[1:] and bias.dtype == matrix.dtype
+        return bool(fits) and block not in self.blocks
+
+    def tapped(self, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         (_, *parts), versions = self.joined.get(id(rows), ([rows, rows], []))
         if versions != self.versions([rows, *parts]) or sum(part.shape[-1] for part in parts) != len(matrix):
             parts = [rows]
         pieces, recurrent = [], []
         with self.recorder.paused(), torch.no_grad():
-            value = (rows @ matrix).contiguous()
+            value = (rows @ matrix if bias is None else rows @ matrix + bias).contiguous()
         flows = torch.is_grad_enabled()
         for part, share in zip(parts, matrix.split([part.shape[-1] for part in parts]), strict=True):
             source, weight = self.slot_of(part), self.recorder.view(share)
@@ -112,16 +121,19 @@ class CellTensors(Tensors):
             )
             pieces.append(Piece(source, source == 0, *facts))
             recurrent += [(part, share.detach())] * (source != 0)
+        trained = (
+            self.recorder.inputs[id(bias)] if flows and bias is not None and bias.requires_grad else None
+        )
+        self.taps.append(Tap(self.add_slot(value.requires_grad_(self.backward)), pieces, trained))
         if self.backward:
-            self.taps.append(Tap(self.add_slot(value.requires_grad_()), pieces))
             return _Recalled.apply(value, [share for _, share in recurrent], *(part for part, _ in recurrent))
-        self.taps.append(Tap(self.add_slot(value), pieces))
         with torch.no_grad():
             terms = [part @ share for part, share in recurrent] + [value] * (len(recurrent) < len(pieces))
-            total = sum(terms[1:], terms[0])
-            if recurrent:
+            total = sum(terms[1:] if bias is None else [*terms[1:], bias], terms[0])
+            if total is not value:
                 value.copy_(total)
-        return total.clone().requires_grad_(flows and (rows.requires_grad or matrix.requires_grad)).clone()
+        needs_gradient = flows and (rows.requires_grad or matrix.requires_grad or bool(trained))
+        return total.clone().requires_grad_(needs_gradient).clone()
 
     def slot_of(self, part: Tensor) -> int:
         """The slot that holds these rows for every step, made now if there is none."""
@@ -129,7 +141,7 @@ class CellTensors(Tensors):
         if block in self.blocks and part.is_contiguous() and part.numel() == block.geometry.numel:
             return self.blocks.index(block)
         with self.recorder.paused():
-            slot = self.add_slot(torch.zeros(part.shape, dtype=part.dtype))
+            slot = self.add_slot(part.new_zeros(part.shape))
         if not self.backward:
             self.slots[slot].copy_(part.detach())
         return slot
