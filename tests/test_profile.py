@@ -1,5 +1,6 @@
 import json
 import pstats
+import time
 import urllib.error
 import urllib.request
 
@@ -9,7 +10,8 @@ import torch
 from torch import nn
 
 from speedgap import profile
-from speedgap.profilers.spans import Span, summarise
+from speedgap.profilers import run
+from speedgap.profilers.spans import Span, covered_seconds, summarise
 
 
 @pytest.fixture
@@ -81,6 +83,29 @@ def test_snakeviz_serves_on_loopback_only(forward):
     assert listening == {"127.0.0.1"}
     with pytest.raises(urllib.error.HTTPError, match="404"):
         direct.open(urllib.request.Request(address, headers={"Host": "example.invalid"}))
+
+
+@pytest.mark.parametrize("tool", ["torch", "tensorflow"])
+def test_a_trace_past_the_limit_is_refused(tool, monkeypatch):
+    x = pytest.importorskip(tool).ones((2,))
+    monkeypatch.setattr(run, "MOST_OPERATIONS", 50)
+    assert profile(lambda: [x + x for _ in range(10)], tool, calls=2).rows
+    with pytest.raises(ValueError, match="over 50 operations"):
+        profile(lambda: [x + x for _ in range(100)], tool, calls=2)
+
+
+def test_overlapping_kernels_count_once():
+    spans = [Span("a", 0, 0, 10), Span("b", 1, 5, 8), Span("c", 0, 7, 12), Span("d", 0, 20, 21)]
+    assert covered_seconds(spans) == 13e-9
+
+
+@pytest.mark.gpu
+def test_a_gpus_kernels_launches_and_idle_time():
+    small, large = (torch.randn(n, n, device="cuda") for n in (4, 8192))
+    waiting = profile(lambda: (small.exp().sin(), time.sleep(0.002)), "torch", calls=5)
+    assert (waiting.gpu.launches, waiting.gpu.kernel_count) == (2, 2) and waiting.gpu_utilisation < 0.1
+    assert "leave it idle" in repr(waiting) and "GPU: " in repr(waiting)
+    assert profile(lambda: large @ large, "torch", calls=3).gpu.busy_seconds > 1e-3
 
 
 def test_unknown_tool():

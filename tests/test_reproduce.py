@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from dataclasses import replace
 
 import psutil
@@ -141,3 +142,38 @@ def test_parameters_are_literals_or_text():
         "b": [1, 2],
         "c": "my file=1.mat",
     }
+
+
+def test_records_travel_in_an_archive_and_show_beside_a_later_run(root, tmp_path):
+    archive = tmp_path / "records.zip"
+    result = speedgap(root, "pack", "--archive", str(archive))
+    assert result.exit_code == 1 and "ZeroDivisionError" in result.output
+    assert "exists already" in speedgap(root, "pack", "--archive", str(archive)).output
+    with zipfile.ZipFile(archive) as packed:
+        record = json.loads(packed.read("02_good.json"))
+    record["machine"]["gpu"], record["findings"] = "<i>Some GPU</i>", ["<script>idle</script>"]
+    with zipfile.ZipFile(archive, "w") as packed:
+        packed.writestr("../../anywhere.json", json.dumps(record))
+    assert speedgap(root, "unpack", str(archive)).exit_code == 0
+    speedgap(root, "reproduce", "02")
+    assert len(list(root.glob(f"figures/02_good/*/{FILE_NAME}"))) == 2
+    for page in ("02_good.html", "index.html"):
+        text = (root / "reports" / page).read_text()
+        assert "&lt;i&gt;Some GPU" in text and "&lt;script&gt;idle" in text and "<script>idle" not in text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-30]), "cannot be read as an archive"),
+        (lambda path: path.unlink(), "cannot be read as an archive"),
+        (lambda path: zipfile.ZipFile(path, "w").close(), "holds no record"),
+        (lambda path: zipfile.ZipFile(path, "a").writestr("b.json", "[]"), "not a speedgap record"),
+    ],
+)
+def test_a_bad_archive_stores_nothing(first_run, tmp_path, spoil, cause):
+    with zipfile.ZipFile(archive := tmp_path / "records.zip", "w") as packed:
+        packed.write(next(first_run[0].glob(f"figures/*/*/{FILE_NAME}")), "a.json")
+    spoil(archive)
+    result = speedgap(tmp_path, "unpack", str(archive))
+    assert result.exit_code == 2 and cause in result.output and not (tmp_path / "figures").exists()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,10 @@ def record(call: Callable[[], object], calls: int, path: Path) -> Recording:
     # tensors have freed, and every call pays for fresh pages, which can multiply its time.
     spacers = [bytearray(1000) for _ in range(20_000)][::2]
     # A GPU's backward pass would run in another thread, and be counted again as this one's waiting.
-    with (
-        torch.autograd.set_multithreading_enabled(False),
-        torch.profiler.profile(acc_events=True) as profiler,
-    ):
-        elapsed = time_in_span(torch.profiler.record_function, call, calls)
+    with torch.autograd.set_multithreading_enabled(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
+        with torch.profiler.profile() as profiler:
+            elapsed = time_in_span(torch.profiler.record_function, call, calls)
     del spacers
     profiler.export_chrome_trace(str(path))
     events = [event for event in json.loads(path.read_bytes())["traceEvents"] if event.get("ph") == "X"]

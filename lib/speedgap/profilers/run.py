@@ -1,5 +1,6 @@
 """Runs a callable with and without a profiler."""
 
+import itertools
 import tempfile
 from collections.abc import Callable
 from importlib import import_module
@@ -14,6 +15,31 @@ _TOOLS = {
     "torch": ("pytorch", "trace.json", 50),
     "tensorflow": ("tensorflow", "trace.json", 50),
 }
+# A trace takes about ten kilobytes for each, so this many need about a gigabyte.
+MOST_OPERATIONS = 100_000
+_QUICKEST_OPERATION_SECONDS = 1e-6
+
+
+class _TooMany(BaseException):
+    """Not an `Exception`, which the profiled code might catch."""
+
+
+def _check_size(call: Callable[[], object], tool: str, calls: int) -> None:
+    """Count one call's operations, and stop it as soon as there are too many."""
+    counter = itertools.count(1)
+
+    def count(_: object) -> None:
+        if next(counter) * calls > MOST_OPERATIONS:
+            raise _TooMany
+
+    try:
+        with import_module(f"speedgap.checks.work_{tool}").watch(count):
+            call()
+    except _TooMany:
+        raise ValueError(
+            f"{calls:,} such call{'s make' if calls > 1 else ' makes'} over {MOST_OPERATIONS:,} operations, "
+            "which is too many to trace: profile one step, pass fewer `calls`, or use tool='cprofile'"
+        ) from None
 
 
 def profile(
@@ -45,6 +71,8 @@ def profile(
         calls = min(fitting, most_calls)
     else:
         plain_seconds = time_calls(call, calls) / calls
+    if tool != "cprofile" and calls * plain_seconds > MOST_OPERATIONS * _QUICKEST_OPERATION_SECONDS:
+        _check_size(call, tool, calls)
     elapsed, rows, boxes, gpu = Recording(*profiler.record(call, calls, path))
     ranked = tuple(sorted(rows, key=lambda row: -row.self_seconds))
     return Profile(tool, ranked, tuple(boxes), calls, plain_seconds, elapsed / calls, path, gpu)

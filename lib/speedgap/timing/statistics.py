@@ -49,18 +49,29 @@ class Ratio:
         return f"{significant(self.estimate)}× ({interval}){' tie' if self.tie else ''}"
 
 
-def paired_ratio(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> Ratio:
-    """The trimmed mean of each round's log ratio, with Tukey and McLaughlin's t interval.
-
-    Pairing by round cancels the drift that both variants met.
-    """
-    from scipy.special import stdtrit
-
-    logs = np.sort(np.log(baseline_seconds) - np.log(seconds))
-    rounds = len(logs)
+def _trimmed(logs: np.ndarray) -> tuple[float, float, int]:
+    """The trimmed mean, its squared standard error by Tukey and McLaughlin, and its degrees of freedom."""
+    logs, rounds = np.sort(logs), len(logs)
     cut = int(_TRIM * rounds) if rounds >= _FEWEST_ROUNDS_TO_TRIM else 0
     kept = logs[cut : rounds - cut]
     winsorised = np.clip(logs, kept[0], kept[-1])
-    standard_error = math.sqrt(rounds * winsorised.var() / (len(kept) * (len(kept) - 1)))
-    centre, reach = kept.mean(), stdtrit(len(kept) - 1, 0.975) * standard_error
+    return kept.mean(), rounds * winsorised.var() / (len(kept) * (len(kept) - 1)), len(kept) - 1
+
+
+def _interval(centre: float, variance: float, freedom: float) -> Ratio:
+    from scipy.special import stdtrit
+
+    reach = stdtrit(freedom, 0.975) * math.sqrt(variance)
     return Ratio(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+
+
+def paired_ratio(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> Ratio:
+    """From each round's log ratio. Pairing by round cancels the drift that both variants met."""
+    return _interval(*_trimmed(np.log(baseline_seconds) - np.log(seconds)))
+
+
+def unpaired_ratio(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> Ratio:
+    """For samples of separate runs, by Yuen's test on their logarithms."""
+    ours, theirs = _trimmed(np.log(seconds)), _trimmed(np.log(baseline_seconds))
+    variance, spread = ours[1] + theirs[1], sum(side[1] ** 2 / side[2] for side in (ours, theirs))
+    return _interval(theirs[0] - ours[0], variance, variance**2 / spread if spread else 1)
