@@ -32,7 +32,8 @@ def pytest_generate_tests(metafunc):
         only = metafunc.definition.get_closest_marker("only_on")
         devices = [name for name in ("cpu", "simulated", "cuda") if not only or name in only.args]
         cases = [pytest.param(name, marks=marks.get(name, ())) for name in devices]
-        metafunc.parametrize("device", cases, indirect=True)
+        if cases:  # otherwise the test names its own
+            metafunc.parametrize("device", cases, indirect=True)
 
 
 @pytest.fixture
@@ -47,6 +48,6 @@ def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     for kind in (torch.optim.Adam, torch.optim.RMSprop):
         # Without a default device, an optimizer counts its steps on the CPU.
-        monkeypatch.setattr(kind, "_init_group", device_decorator("cpu", kind._init_group))
+        monkeypatch.setattr(kind, "_init_group", device_decorator(torch.device("cpu"), kind._init_group))
     with torch.device("cuda"):
         yield request.param

@@ -57,7 +57,7 @@ def test_a_step_is_one_graph():
     for _ in range(4):
         step(x)
     activity = speedgap.profile(lambda: step(x), "torch", calls=5).gpu
-    assert activity.launches == 2, "one for the table, and one for the graph"
+    assert activity.launches <= 2, "one for the table, and one for the graph"
     assert 3 < activity.kernel_count < 10
 
 

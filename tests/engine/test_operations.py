@@ -78,7 +78,16 @@ def test_operation(function, dtype):
     run_twins(differentiated(function, (37, 21), (37, 21), dtype=dtype), atol=0)
 
 
-@pytest.mark.parametrize("target", [None, (8, 16), (4, 16)], ids=["host", "8 lanes", "4 lanes"])
+@pytest.mark.parametrize(
+    ("device", "target"),
+    [
+        *(("cpu", target) for target in (None, (8, 16), (4, 16))),
+        pytest.param("simulated", None, marks=pytest.mark.simulated),
+        pytest.param("cuda", None, marks=pytest.mark.gpu),
+    ],
+    indirect=["device"],
+)
+@pytest.mark.only_on()
 @settings(max_examples=25)
 @given(
     st.lists(
@@ -182,6 +191,13 @@ class Last(nn.Module):
         return self.layer(x)[0][:, -1]
 
 
+def attention():
+    """A GPU's fused attention draws its dropout in a way of its own, which keeps such a step eager."""
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    layer.self_attn.dropout *= layer.linear1.weight.is_cpu
+    return layer
+
+
 NETWORKS = {
     "norms": (lambda: [nn.Linear(9, 12, bias=False), nn.BatchNorm1d(12), nn.ReLU(), nn.LayerNorm(12)], (9,)),
     "convolution": (
@@ -190,7 +206,7 @@ NETWORKS = {
     ),
     "lstm": (lambda: [Last(nn.LSTM(4, 12, batch_first=True))], (3, 4)),
     "gru": (lambda: [Last(nn.GRU(4, 12, batch_first=True))], (3, 4)),
-    "transformer": (lambda: [nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), nn.Flatten()], (3, 4)),
+    "transformer": (lambda: [attention(), nn.Flatten()], (3, 4)),
     "embedding": (lambda: [nn.Embedding(7, 4, padding_idx=1), nn.Dropout(0.2), nn.Flatten()], None),
 }
 LOSSES = [

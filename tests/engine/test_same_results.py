@@ -286,9 +286,8 @@ def test_the_lyapunov_agent(for_chains, monkeypatch):
     def program(wrap):
         agent = actor.Agent()
         learn = wrap(agent.learn)
-        return [learn(actor.transitions(128, seed)) for seed in range(12)], everything_in(
-            agent, *agent.optimizers.values()
-        )
+        losses = [learn(actor.transitions(128, seed, torch.get_default_device())) for seed in range(12)]
+        return losses, everything_in(agent, *agent.optimizers.values())
 
     run_twins(program)
 
@@ -318,7 +317,10 @@ def test_printing_and_logging_happen_once_a_call(capsys, caplog):
         (lambda x, k: x.resize_(4, 4), RuntimeError),
     ],
 )
-def test_an_exception_leaves_what_it_would_have(spoil, error):
+def test_an_exception_leaves_what_it_would_have(spoil, error, device):
+    if device == "cuda" and error is IndexError:
+        pytest.skip("on a GPU a bad index ends the process, which test_gpu.py tests")
+
     def program(wrap):
         trainer, table = Trainer(), nn.Embedding(4, 5)
 
@@ -373,7 +375,7 @@ def test_other_shapes_dtypes_strides_and_modes():
         lambda y: y,
         lambda y: y[1:],
         lambda y: y.detach(),
-        lambda y: y.numpy(),
+        lambda y: y.cpu().numpy(),
         lambda y: torch.empty(0).set_(y.untyped_storage()),
     ],
 )
@@ -385,6 +387,7 @@ def test_later_calls_never_overwrite_a_result(keep):
     run_twins(program)
 
 
+@pytest.mark.only_on("cpu", "simulated")
 def test_a_dropped_result_comes_back_as_new():
     f, x = accelerate(lambda x: x + 1), torch.ones(2, 2)
     for spoil in (
@@ -459,7 +462,9 @@ def test_structured_arguments_closures_and_state():
             nonlocal calls, state
             calls += 1
             first, *others = (x * k for k, x in enumerate(rest, 1))
-            state = (state + batch.x * batch.scale + sum(others) + torch.from_numpy(array * 2).float()).tanh()
+            state = (
+                state + batch.x * batch.scale + sum(others) + torch.from_numpy(array * 2).to(state)
+            ).tanh()
             return {"state": state, "calls": calls, "batch": Batch(first, options["b"] + 1)}
 
         return [
@@ -514,6 +519,18 @@ def test_hand_written_descent_and_new_keys_in_order():
         return everything_in(model), list(log)
 
     run_twins(program)
+
+
+@pytest.mark.only_on("cpu")
+def test_a_default_device_is_followed():
+    def program(wrap):
+        f, seen = wrap(lambda x: (x + 1, torch.ones(2).device.type)), []
+        for name in ("cpu", "meta"):
+            with torch.device(name):
+                seen += [f(torch.ones(2, device="cpu")) for _ in range(5)]
+        return seen
+
+    run_twins(program, eager_calls=8)
 
 
 def test_a_warning_is_never_dropped():

@@ -19,7 +19,7 @@ def as_cuda_graph(
     with torch.cuda.stream(side):
         for _ in range(3):  # whatever is set up lazily must exist before the capture
             step()
-    with torch.cuda.graph(graph, stream=side):
+    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         result = step()
     with torch.no_grad():  # undo those three steps
         for weight, value in saved.items():

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -166,7 +167,8 @@ class Calls(Objects):
         whole = (nn.MultiheadAttention, nn.RNNBase, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
         whole += (nn.TransformerEncoder, nn.TransformerDecoder)  # type: ignore[assignment]
         if isinstance(module, whole) and all(map(self.is_stock, heap.modules_under(module))):
-            return self.in_torch(module, args, kwargs, type(module).__name__)
+            with _without_cudnn():
+                return self.in_torch(module, args, kwargs, type(module).__name__)
         return self.call(self.attribute(module, "forward"), args, kwargs)
 
     def is_stock(self, module: nn.Module) -> bool:
@@ -272,6 +274,16 @@ class Calls(Objects):
         if initialiser is not object.__init__ or args or kwargs:
             self.call(initialiser, [instance, *args], kwargs)
         return instance
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent layers reach their weights through a buffer that cannot be watched."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

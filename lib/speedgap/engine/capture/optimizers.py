@@ -44,6 +44,10 @@ class Group:
         """One minus a setting, subtracted in double precision."""
         return self._once((ast.Sub, name, dtype), lambda: (1 - self.number(name, torch.float64)).to(dtype))
 
+    def towards(self, name: str, average: Tensor, new: Tensor) -> Tensor:
+        """Move a running average, whose decay is the setting `name`."""
+        return average.lerp_(new, self.rest(name, new.dtype).to(new.device))
+
     def _once(self, key: Any, make: Callable[[], Tensor]) -> Tensor:
         if key not in self.derived:
             self.derived[key] = make()
@@ -73,7 +77,7 @@ def _adam(weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
         grad = _decayed(grad, weight, group)
     elif group.on("weight_decay"):
         weight.mul_((1 - rate * group.number("weight_decay", double)).to(dtype))
-    average = state("exp_avg").lerp_(grad, group.rest("betas 0", dtype))
+    average = group.towards("betas 0", state("exp_avg"), grad)
     square = state("exp_avg_sq").mul_(group.number("betas 1", dtype))
     square.add_(group.rest("betas 1", dtype) * grad * grad)
     if group.on("amsgrad"):
@@ -90,7 +94,7 @@ def _rmsprop(weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
         state("square_avg").mul_(group.number("alpha", dtype)).add_(group.rest("alpha", dtype) * grad * grad)
     )
     if group.on("centered"):
-        square = square - state("grad_avg").lerp_(grad, group.rest("alpha", dtype)).square()
+        square = square - group.towards("alpha", state("grad_avg"), grad).square()
     update = grad / (square.sqrt() + group.number("eps", dtype))
     if group.on("momentum"):
         update = state("momentum_buffer").mul_(group.number("momentum", dtype)).add_(update)

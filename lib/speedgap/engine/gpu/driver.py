@@ -1,7 +1,9 @@
 """The CUDA driver, as far as compiled steps need it. All work goes to PyTorch's current stream."""
 
+import gc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,6 +18,21 @@ THREADS = 256  # in every block
 _SHARED_PERCENT = 50
 
 Work = Callable[[], object]
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Destroying an old graph would spoil a capture, and so would cuDNN's timing of its algorithms."""
+    collecting, benchmark = gc.isenabled(), torch.backends.cudnn.benchmark
+    gc.disable()
+    torch.backends.cudnn.benchmark = False
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+        if collecting:
+            gc.enable()
 
 
 class Driver:
@@ -77,27 +94,23 @@ class Driver:
     def record(self, work: Sequence[Work], draws: bool) -> Work:
         """`work` as one CUDA graph. One that `draws` random numbers needs PyTorch to replay it."""
         graph = torch.cuda.CUDAGraph()
-        with self.capturing, torch.cuda.stream(self.capture_stream), torch.inference_mode(False):
+        self.wait()  # a capture resets the generator's state that every graph shares
+        with self.capturing, torch.cuda.stream(self.capture_stream), _undisturbed():
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 for item in work:
                     item()
             finally:
                 graph.capture_end()
+            self.wait()
         if draws:
             return graph.replay
         handle = self.api.CUgraphExec(graph.raw_cuda_graph_exec())
         return lambda _alive=graph: self.check(self.api.cuGraphLaunch(handle, self.stream()))  # type: ignore[misc]
 
-    def hand_on(self, previous: int | None, memory: Sequence[torch.Tensor]) -> None:
-        """Make the current stream wait for the one that last used `memory`, or else for all of them."""
-        if previous is None:
-            torch.cuda.synchronize(self.index)
-        else:
-            event = self.check(self.api.cuEventCreate(0))
-            self.check(self.api.cuEventRecord(event, previous))
-            self.check(self.api.cuStreamWaitEvent(self.stream(), event, 0))
-            self.check(self.api.cuEventDestroy(event))
+    def hand_on(self, memory: Sequence[torch.Tensor]) -> None:
+        """Give `memory` to the current stream. The one that last used it may no longer exist to be asked."""
+        torch.cuda.synchronize(self.index)
         for tensor in memory:
             tensor.record_stream(torch.cuda.current_stream(self.index))
 

@@ -55,7 +55,7 @@ class Executor:
         for buffer in sent:
             self.table[program.entries[buffer]] = arena.entry(buffer) + WORD
         self.ticket_at = program.entries[sent[0]] + 1
-        self.stream: int | None = self.driver.stream()
+        self.stream = self.driver.stream()
         self.parts = [self._part(table, start) for start in range(0, len(table), THREADS)]
 
     def _part(self, table: np.ndarray, start: int) -> list[Any]:
@@ -79,7 +79,7 @@ class Executor:
     def begin(self) -> None:
         self.table[self.ticket_at] += 1
         if (stream := self.driver.stream()) != self.stream:
-            self.driver.hand_on(self.stream, [self.memory, self.mirror])
+            self.driver.hand_on([self.memory, self.mirror])
             self.stream = stream
 
     def run(self, graph: Work) -> None:

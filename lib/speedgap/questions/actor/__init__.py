@@ -105,9 +105,10 @@ class Agent(nn.Module):
 
 def transitions(batch: int = 256, seed: int = 0, device: str = "cpu") -> Batch:
     generator = torch.Generator().manual_seed(seed)
-    s, s_next = torch.randn(2, batch, OBSERVATIONS, generator=generator)
-    a = torch.randn(batch, ACTIONS, generator=generator).tanh()
-    r, chance = torch.rand(2, batch, generator=generator)
+    with torch.device("cpu"):  # so that every device gets the same numbers
+        s, s_next = torch.randn(2, batch, OBSERVATIONS, generator=generator)
+        a = torch.randn(batch, ACTIONS, generator=generator).tanh()
+        r, chance = torch.rand(2, batch, generator=generator)
     return Batch(*(part.to(device, copy=True) for part in (s, a, r, (chance < 0.05).float(), s_next)))
 
 
