@@ -39,6 +39,7 @@ class Product(BlockNest, Sums):
             math.prod(math.ceil(d.size / d.window.spacing) if d.window else d.size for d in windows),
             self.dtype.itemsize,
             processors,
+            len(self.nodes),
         )
         self.tiling, self.element = tiling.choose(self.problem), TYPES[self.dtype][0]
 

@@ -12,8 +12,8 @@ from speedgap.engine.gpu.nests import WARP, power_of_two
 _LINE, _SECTOR = 128, 32
 # A thread's totals, in bytes. All of a block's must fit the 48 KiB of shared memory that every GPU offers.
 _MOST_TOTAL_BYTES, _MOST_LOADED_BYTES = 160, 256
-# Cycles for a load from the second-level cache, and the bytes that it gives one processor in a cycle.
-_LATENCY, _BYTES_A_CYCLE = 300, 32
+# The factors in `cycles` were fitted to 3,900 timed tilings on an H100.
+_LATENCY = 350  # of a load from the second-level cache
 
 
 class Side(NamedTuple):
@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     repeats: int  # of the sums around that, over a convolution's windows
     itemsize: int
     processors: int
+    fused: int  # how many nodes each result goes through
 
 
 class Tiling(NamedTuple):
@@ -90,32 +91,32 @@ def cycles(problem: Problem, tiling: Tiling) -> float:
     for count in (lanes, across, down, outers, THREADS):
         in_warp.append(min(room, count))
         room //= in_warp[-1]
-    cache_cycles = loads = fetched = 0.0
+    cache_cycles = loads = fetching = 0.0
     for side, tile, threads, near in ((problem.rows, high, down, 2), (problem.columns, wide, across, 1)):
         stride, sum_stride, outer_stride = (size * n for n in side[1:4])
         width = math.prod(side.widths(tile, step))
         moves = [(tile * stride, in_warp[near]), (step * sum_stride, in_warp[0] * in_warp[4])]
         lines = _touched(width * size, [*moves, (outer_stride, in_warp[3])], _LINE)
         loads += tile * step / width
-        cache_cycles += tile * step / width * max(lines, width * size / 4)
+        cache_cycles += tile * step / width * (0.82 * lines + width * size / 64)
         moves = [
             (stride, min(side.size, tile * threads)),
             (sum_stride, problem.length),
             (outer_stride, outers),
         ]
-        fetched += _SECTOR * _touched(size, moves, _SECTOR)
-    issue = (high * wide * step * size / 4 + loads + 4) / 4
+        fetching += 0.28 * _touched(size, moves, _SECTOR) + 0.47 * _touched(size, moves, _LINE)
+    issue = (high * wide * step * size / 4 + loads + 4) / 10
     # Threads of one warp that see different windows take turns.
     apart = 2 if problem.repeats > 1 and in_warp[3] > 1 else 1
     summing = THREADS / WARP * problem.repeats * trips * apart * max(cache_cycles, issue)
     # Neighbouring windows overlap, so only some of their pixels are new to a block.
-    fetching = fetched * math.sqrt(problem.repeats) / _BYTES_A_CYCLE
-    finishing = -(-high * wide // splits)
+    fetching *= math.sqrt(problem.repeats)
     results_in_line = min(across * wide, problem.columns.size, WARP)
-    meeting = 2 * THREADS / WARP * high * wide + THREADS / splits * high * wide * (0.2 + 2 / results_in_line)
-    waiting = _LATENCY * (problem.repeats * -(-trips // tiling.in_flight(problem)) + finishing / 3)
+    meeting = high * wide * (10 + THREADS / splits * (0.13 + 1.3 / results_in_line))
+    finishing = 31 * problem.fused * -(-high * wide // splits) + 9 * splits
+    waiting = _LATENCY * problem.repeats * -(-trips // tiling.in_flight(problem))
     waves = -(-math.prod(tiling.counts(problem)) // problem.processors)
-    return waves * (max(summing, fetching) + meeting + 100) + -(-waves // 2) * (waiting + 6 * splits)
+    return waves * (summing + fetching + meeting) + -(-waves // 2) * (waiting + finishing)
 
 
 def tilings(problem: Problem) -> Iterator[Tiling]:
