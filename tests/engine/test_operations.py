@@ -37,6 +37,7 @@ POINTWISE = [
 STRUCTURED = [
     lambda x, y: x - y.mean(0) + x.sum(1, keepdim=True) * 0.1,
     lambda x, y: x.softmax(1) + y.log_softmax(0),
+    lambda x, y: x - y.logsumexp(1, True) + x.logsumexp((0, 1)),
     lambda x, y: x * y.amax(1, True) + x.max(0).values,
     lambda x, y: x + y.norm(dim=1, keepdim=True) + x.min(),
     lambda x, y: (x @ y.T).tanh() @ x * 0.1,
@@ -145,6 +146,7 @@ def test_products_of_any_shape_and_layout(m, k, n, flip_left, flip_right):
         ),
         *(lambda x: x.clamp(-1, 1), lambda x: x.view(2, -1).amax(0), lambda x: x.view(2, -1).argmax(0)),
         *(lambda x: x.view(2, -1).softmax(0), lambda x: x * 0, lambda x: x.sign(), lambda x: x.round()),
+        *(lambda x: x.view(2, -1).logsumexp(0), lambda x: x.view(-1, 1).logsumexp(1)),
     ],
 )
 def test_extreme_values(function, dtype):
@@ -191,13 +193,6 @@ class Last(nn.Module):
         return self.layer(x)[0][:, -1]
 
 
-def attention():
-    """A GPU's fused attention draws its dropout in a way of its own, which keeps such a step eager."""
-    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
-    layer.self_attn.dropout *= layer.linear1.weight.is_cpu
-    return layer
-
-
 NETWORKS = {
     "norms": (lambda: [nn.Linear(9, 12, bias=False), nn.BatchNorm1d(12), nn.ReLU(), nn.LayerNorm(12)], (9,)),
     "convolution": (
@@ -206,7 +201,10 @@ NETWORKS = {
     ),
     "lstm": (lambda: [Last(nn.LSTM(4, 12, batch_first=True))], (3, 4)),
     "gru": (lambda: [Last(nn.GRU(4, 12, batch_first=True))], (3, 4)),
-    "transformer": (lambda: [attention(), nn.Flatten()], (3, 4)),
+    "transformer": (
+        lambda: [nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.Linear(8, 4), nn.Flatten()],
+        (3, 8),
+    ),
     "embedding": (lambda: [nn.Embedding(7, 4, padding_idx=1), nn.Dropout(0.2), nn.Flatten()], None),
 }
 LOSSES = [

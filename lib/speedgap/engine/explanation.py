@@ -57,7 +57,8 @@ class Attempt:
             self.left_to_pytorch
         )
         return (
-            f"Call {self.call}: {self.operations:,} operations became {self.kernels:,} kernels, about "
+            f"Call {self.call}: {self.operations:,} operations became {self.kernels:,} "
+            f"kernel{'s' * (self.kernels != 1)}, about "
             f"{significant(self.speedup, 2)}× faster. Compiling and choosing took "
             f"{duration(self.seconds_spent)}, "
             f"which pays off after about {self.pays_off_after:,} calls{of_length}.{others}"

@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -24,22 +25,17 @@ class _TooMany(BaseException):
     """Not an `Exception`, which the profiled code might catch."""
 
 
-def _check_size(call: Callable[[], object], tool: str, calls: int) -> None:
+def _operations_in(call: Callable[[], object], tool: str) -> int:
     """Count one call's operations, and stop it as soon as there are too many."""
     counter = itertools.count(1)
 
     def count(_: object) -> None:
-        if next(counter) * calls > MOST_OPERATIONS:
+        if next(counter) > MOST_OPERATIONS:
             raise _TooMany
 
-    try:
-        with import_module(f"speedgap.checks.work_{tool}").watch(count):
-            call()
-    except _TooMany:
-        raise ValueError(
-            f"{calls:,} such call{'s make' if calls > 1 else ' makes'} over {MOST_OPERATIONS:,} operations, "
-            "which is too many to trace: profile one step, pass fewer `calls`, or use tool='cprofile'"
-        ) from None
+    with suppress(_TooMany), import_module(f"speedgap.checks.work_{tool}").watch(count):
+        call()
+    return max(1, next(counter) - 1)
 
 
 def profile(
@@ -66,13 +62,19 @@ def profile(
     path.parent.mkdir(parents=True, exist_ok=True)
     settle()
     first_call = time_calls(call, 1)
+    fewest = calls or 1
     if calls is None:
         fitting, plain_seconds = calibrate(call, seconds, first_call)
         calls = min(fitting, most_calls)
     else:
         plain_seconds = time_calls(call, calls) / calls
     if tool != "cprofile" and calls * plain_seconds > MOST_OPERATIONS * _QUICKEST_OPERATION_SECONDS:
-        _check_size(call, tool, calls)
+        calls = min(calls, MOST_OPERATIONS // _operations_in(call, tool))
+    if calls < fewest:
+        raise ValueError(
+            f"{fewest:,} such call{'s make' if fewest > 1 else ' makes'} over {MOST_OPERATIONS:,} operations, "
+            "which is too many to trace: profile one step, pass fewer `calls`, or use tool='cprofile'"
+        )
     elapsed, rows, boxes, gpu = Recording(*profiler.record(call, calls, path))
     ranked = tuple(sorted(rows, key=lambda row: -row.self_seconds))
     return Profile(tool, ranked, tuple(boxes), calls, plain_seconds, elapsed / calls, path, gpu)

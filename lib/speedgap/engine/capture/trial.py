@@ -3,7 +3,8 @@
 import linecache
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,14 @@ def unobserved() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
-def trial(body: Callable[[Calls], object]) -> Trace:
+def trial(body: Callable[[Calls], object], stock_attention: bool = False) -> Trace:
     """Record what `body` does through the interpreter that it is given."""
     internals.layout()
     calls = Calls()
+    # Attention as plain products can be fused with its neighbours.
+    attention = nullcontext() if stock_attention else sdpa_kernel(SDPBackend.MATH)
     try:
-        with warnings.catch_warnings(record=True, action="always") as warned, unobserved():
+        with warnings.catch_warnings(record=True, action="always") as warned, unobserved(), attention:
             _follow(calls, body)
         if warned:
             raise Unsupported(f"a replay would drop its warning, {warned[0].message!r}; fix what it warns of")
@@ -50,8 +53,7 @@ def _follow(calls: Calls, body: Callable[[Calls], object]) -> None:
     for slot, needed in internals.switch_slots():
         if calls.heap.read(*slot, fixed=True) != needed and needed is not None:
             raise Unsupported("forward-mode differentiation is on")
-    # Attention as plain products can be fused with its neighbours. Leaving restores the grad mode too.
-    with sdpa_kernel(SDPBackend.MATH), torch.set_grad_enabled(grad_mode := torch.is_grad_enabled()):
+    with torch.set_grad_enabled(grad_mode := torch.is_grad_enabled()):  # leaving restores it
         # A GPU's backward pass would otherwise run in another thread.
         with torch.autograd.set_multithreading_enabled(False), host.tensors:
             body(calls)
@@ -71,7 +73,11 @@ def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
         named = {key: host.adopt(f"kwargs[{host.constant(key)}]", value) for key, value in kwargs.items()}
         host.trace.returns = host.publish(calls.call(host.pin(function), positional, named))[1]
 
-    return trial(body)
+    trace = trial(body)
+    # A GPU's attention kernel draws its dropout in a way of its own, so it has to run itself.
+    steps = pairwise(operation.name for operation in trace.operations)
+    drops = trace.on_gpu and ("_safe_softmax", "native_dropout") in steps
+    return trial(body, stock_attention=True) if drops else trace
 
 
 def _location(stack: list[list[Any]]) -> str:

@@ -193,6 +193,14 @@ def log_softmax(out: Result, x: Value, dim: int, _: Any) -> Value:
     return shifted - log(exp(shifted).sum([dim]))
 
 
+@lowers("logsumexp")
+def log_sum_exp(out: Result, x: Value, dims: Any, _: bool) -> Value:
+    out.floating(x)
+    largest = out.graph.reduce("max", x, _dims(dims))
+    shift = largest.apply("abs").apply("eq", math.inf).where(0, largest)
+    return _shaped(out, log(exp(x - shift).sum(_dims(dims))) + shift)
+
+
 lowers("_softmax_backward_data")(lambda _, grad, y, dim, __: y * (grad - (grad * y).sum([dim])))
 lowers("_log_softmax_backward_data")(lambda _, grad, y, dim, __: grad - exp(y) * grad.sum([dim]))
 
