@@ -2,13 +2,22 @@
 
 import shlex
 import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 Root = Annotated[Path, typer.Option(help="The folder that holds notebooks/, figures/ and reports/.")]
+Json = Annotated[Path | None, typer.Option("--json", help="Also write the answer to this file, as JSON.")]
+Html = Annotated[Path | None, typer.Option("--html", help="Also write the answer to this file, as a page.")]
+Timeout = Annotated[
+    float,
+    typer.Option(min=1, help="Seconds without progress that count as a hang; five times more while busy."),
+]
 
 
 @app.callback()
@@ -23,6 +32,105 @@ def _finish(failures: dict[str, str], index: Path) -> None:
     raise typer.Exit(1 if failures else 0)
 
 
+@contextmanager
+def _reported(interrupted: str = "", *expected: type[Exception]) -> Iterator[None]:
+    """Bad input ends with its message and status 2, and an interruption with status 130."""
+    # Being told to stop must also stop our children, which run in sessions of their own.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        signal.signal(getattr(signal, name), signal.default_int_handler)
+    try:
+        yield
+    except (ValueError, OSError, *expected) as error:
+        typer.echo(f"speedgap: {error}", err=True)
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt:
+        typer.echo(f"\nInterrupted. {interrupted}", err=True)
+        raise typer.Exit(130) from None
+
+
+@contextmanager
+def _progress() -> Iterator[dict[str, Callable[[str], None]]]:
+    """A spinner on a terminal, and plain lines elsewhere."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True, soft_wrap=True)
+    with console.status("") as status:
+
+        def tell(text: str) -> None:
+            console.print(Text(text))
+
+        yield {
+            "tell": tell,
+            "progress": (lambda text: status.update(Text(text))) if console.is_terminal else tell,
+        }
+
+
+def _check_outputs(scripts: list[Path], *outputs: Path | None) -> None:
+    """Before the run, so that minutes of measuring are not lost to a wrong path."""
+    for output in filter(None, outputs):
+        if output.is_dir():
+            raise ValueError(f"{output} is a folder; name a file to write")
+        if output.exists() and (output.suffix in (".py", ".ipynb") or any(map(output.samefile, scripts))):
+            raise ValueError(f"{output} is source code, and is not overwritten")
+
+
+def _deliver(report: Any, files: dict[Path | None, str]) -> None:
+    from speedgap.files import write_atomically
+
+    typer.echo(repr(report).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    for path, text in files.items():
+        if path:
+            write_atomically(path, text.encode(errors="surrogateescape"))
+
+
+@app.command()
+def diagnose(
+    script: Annotated[Path, typer.Argument(help="A Python script or a notebook.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own, after --.")] = None,
+    fix: Annotated[bool, typer.Option(help="Try the fixes on a copy, and offer those that win.")] = True,
+    json: Json = None,
+    html: Html = None,
+    patch: Annotated[Path | None, typer.Option(help="Write the combined patch to this file.")] = None,
+    timeout: Timeout = 20,
+) -> None:
+    """Find why a script is slow, and what to change. Its files stay as they are."""
+    from speedgap.diagnosis.diagnose import diagnose
+    from speedgap.diagnosis.program import Program
+
+    with _reported("No file was changed."):
+        program = Program.load(script, arguments or (), timeout)
+        _check_outputs([script], json, html, patch)
+        with _progress() as told:
+            report = diagnose(program, fix=fix, tell=told["tell"], progress=told["progress"])
+        _deliver(
+            report, {json: report.json(), html: report.html(), patch if report.patch else None: report.patch}
+        )
+
+
+@app.command()
+def compare(a: Path, b: Path, json: Json = None, html: Html = None, timeout: Timeout = 20) -> None:
+    """Whether two scripts do equal work, how their times compare, and where the gap lies."""
+    from speedgap.diagnosis.comparison import compare_programs
+    from speedgap.diagnosis.program import Program
+
+    with _reported("No file was changed."):
+        programs = Program.load(a, (), timeout), Program.load(b, (), timeout)
+        _check_outputs([a, b], json, html)
+        with _progress() as told:
+            report = compare_programs(*programs, tell=told["tell"], progress=told["progress"])
+        _deliver(report, {json: report.json(), html: report.html()})
+
+
+@app.command()
+def new(name: Annotated[str, typer.Argument(help="Such as slow_attention.")], root: Root = Path()) -> None:
+    """Write a notebook for your own question into notebooks/."""
+    from speedgap.scaffold import new_notebook
+
+    with _reported():
+        typer.echo(f"Wrote {new_notebook(root, name)}")
+
+
 @app.command()
 def reproduce(
     notebook: Annotated[str, typer.Argument(help="The start of one notebook's name, such as 03.")] = "",
@@ -33,18 +141,9 @@ def reproduce(
     from speedgap.report.execution import NotebookFailed, parse_parameters
     from speedgap.report.reproduce import Project
 
-    # Being told to stop must also stop the kernel, which runs in a session of its own.
-    for name in ("SIGTERM", "SIGHUP"):
-        signal.signal(getattr(signal, name), signal.default_int_handler)
     project = Project(root, typer.echo)
-    try:
+    with _reported("Earlier figures and reports are as they were.", NotebookFailed):
         failures = project.reproduce(notebook, parse_parameters(shlex.split(params)))
-    except (ValueError, NotebookFailed) as error:
-        typer.echo(f"speedgap: {error}", err=True)
-        raise typer.Exit(2) from None
-    except KeyboardInterrupt:
-        typer.echo("\nInterrupted. Earlier figures and reports are as they were.", err=True)
-        raise typer.Exit(130) from None
     _finish(failures, project.reports / "index.html")
 
 
@@ -69,12 +168,9 @@ def pack(
     from speedgap.report.execution import NotebookFailed, parse_parameters
     from speedgap.report.reproduce import Project
 
-    try:
+    with _reported("", NotebookFailed):
         parameters = parse_parameters(shlex.split(params))
         failures = pack_records(Project(root, typer.echo), notebook, parameters, archive)
-    except (ValueError, NotebookFailed) as error:
-        typer.echo(f"speedgap: {error}", err=True)
-        raise typer.Exit(2) from None
     raise typer.Exit(1 if failures else 0)
 
 
@@ -85,9 +181,6 @@ def unpack(archive: Path, root: Root = Path()) -> None:
     from speedgap.report.reproduce import Project
 
     project = Project(root, typer.echo)
-    try:
+    with _reported():
         failures = unpack_records(project, archive)
-    except ValueError as error:
-        typer.echo(f"speedgap: {error}", err=True)
-        raise typer.Exit(2) from None
     _finish(failures, project.reports / "index.html")

@@ -1,18 +1,21 @@
 """How much arithmetic a call does, operation by operation."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from typing import Literal
+from importlib import import_module
+from typing import Any, Literal
 
 from speedgap.display import ShownAsTable, Table, quantity, significant
 from speedgap.frameworks import loaded
 
 Kind = Literal["product", "convolution", "elementwise", "movement", "uncounted"]
 _MATRIX_KINDS = ("product", "convolution")
-_NOTHING_SEEN = "everything: no PyTorch or TensorFlow operation ran (NumPy and JAX are not counted)"
-_METHOD = "A multiply-add is 2 FLOPs, other arithmetic 1 an element. Only PyTorch and TensorFlow are seen."
+_NOTHING_SEEN = "everything: no PyTorch or TensorFlow operation ran, nor a NumPy product (JAX is not seen)"
+_NUMPY_UNSEEN = "NumPy's elementwise arithmetic"
+_METHOD = "A multiply-add is 2 FLOPs, other arithmetic 1 an element. Of NumPy, only products are seen."
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Operation:
     dtype: str
     flops: int | None
     calls: int = 1
+    stride: tuple[int, ...] = ()  # of a convolution
+    device: str = "cpu"
 
     def signature(self) -> str:
         def spell(shape: Sequence[int]) -> str:
@@ -64,7 +69,10 @@ class Work(ShownAsTable):
     def uncounted(self) -> tuple[str, ...]:
         if not self.operations:
             return (_NOTHING_SEEN,)
-        return tuple(dict.fromkeys(op.name for op in self.operations if op.flops is None))
+        names = [op.name for op in self.operations if op.flops is None]
+        if any(op.name.startswith("numpy.") for op in self.operations):
+            names.append(_NUMPY_UNSEEN)
+        return tuple(dict.fromkeys(names))
 
     def table(self, rows: int = 12) -> Table:
         largest = sorted(self.operations, key=lambda op: -(op.flops or 0))[:rows]
@@ -79,24 +87,35 @@ class Work(ShownAsTable):
         )
 
 
+def einsum_flops(equation: str, shapes: Sequence[tuple[int, ...]]) -> int:
+    sizes: dict[str | int, int] = {}
+    for term, shape in zip(equation.split("->")[0].split(","), shapes, strict=True):
+        before, _, after = term.partition("...")
+        broadcast = range(len(before) + len(after) - len(shape), 0)
+        for label, size in zip([*before, *broadcast, *after], shape, strict=True):
+            sizes[label] = max(size, sizes.get(label, 0))
+    return len(shapes) * math.prod(sizes.values())
+
+
 def _spell_flops(op: Operation) -> str:
     return "not counted" if op.flops is None else quantity(op.flops, "FLOP")
 
 
+def watch(
+    framework: str, report: Callable[[Operation], None], **options: Any
+) -> AbstractContextManager[None]:
+    """While this is entered, each of the framework's operations is passed to `report`."""
+    return import_module(f"speedgap.checks.work_{framework}").watch(report, **options)
+
+
 def count_work(call: Callable[[], object]) -> Work:
-    """Run `call` once, with compiled functions run eagerly, and count what PyTorch and TensorFlow do."""
+    """Run `call` once, with compiled functions run eagerly, and count what PyTorch, TensorFlow and NumPy do."""
     if not callable(call):
         raise TypeError(f"count_work needs a callable without arguments, got a {type(call).__name__}")
     seen: Counter[Operation] = Counter()
     with ExitStack() as watchers:
-        if loaded("torch"):
-            from speedgap.checks import work_torch
-
-            watchers.enter_context(work_torch.watch(lambda op: seen.update([op])))
-        if loaded("tensorflow"):
-            from speedgap.checks import work_tensorflow
-
-            watchers.enter_context(work_tensorflow.watch(lambda op: seen.update([op])))
+        for framework in filter(loaded, ("torch", "tensorflow", "numpy")):
+            watchers.enter_context(watch(framework, lambda op: seen.update([op])))
         call()
     return Work(tuple(replace(op, calls=n, flops=op.flops and op.flops * n) for op, n in seen.items()))
 

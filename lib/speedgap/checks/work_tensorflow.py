@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
-from speedgap.checks.work import Kind, Operation
+from speedgap.checks.work import Kind, Operation, einsum_flops
 
 Shape = tuple[int, ...]
 
@@ -34,16 +34,6 @@ def _text(value: str | bytes) -> str:
     return tf.compat.as_text(value)
 
 
-def _einsum(equation: str, shapes: list[Shape]) -> int:
-    sizes: dict[str | int, int] = {}
-    for term, shape in zip(equation.split("->")[0].split(","), shapes, strict=True):
-        before, _, after = term.partition("...")
-        broadcast = range(len(before) + len(after) - len(shape), 0)
-        for label, size in zip([*before, *broadcast, *after], shape, strict=True):
-            sizes[label] = max(size, sizes.get(label, 0))
-    return len(shapes) * math.prod(sizes.values())
-
-
 def _convolution(name: str, shapes: list[Shape], output: Shape) -> int:
     """Each element on the feature side meets the whole kernel of its channel."""
     features = shapes[2] if "Backprop" in name else output
@@ -58,7 +48,7 @@ def _cost(name: str, shapes: list[Shape], output: Shape, attributes: Any) -> tup
         transposed = attributes.get("transpose_a") or attributes.get("adj_x")
         return "product", 2 * math.prod(output) * shapes[0][-2 if transposed else -1]
     if name == "Einsum":
-        return "product", _einsum(_text(attributes["equation"]), shapes)
+        return "product", einsum_flops(_text(attributes["equation"]), shapes)
     if name.startswith(("Conv2D", "Conv3D", "DepthwiseConv2dNative")):
         return "convolution", _convolution(name, shapes, output)
     if name.replace("Grad", "") in _LINEAR_COST:
@@ -90,7 +80,15 @@ def watch(report: Callable[[Operation], None]) -> Iterator[None]:
         named = dict(zip(attributes[::2], attributes[1::2], strict=True)) if attributes else {}
         kind, flops = _cost(name, shapes, output, named)
         typed = [value.dtype.name for value in (*(outputs or ()), *inputs[::-1]) if tf.is_tensor(value)]
-        report(Operation(name, kind, tuple(shapes), output, typed[0] if typed else "", flops))
+        stride, device = (), "cpu"
+        if kind == "convolution":
+            channels_first = _text(named.get("data_format") or "").startswith("NC")
+            stride = tuple(named["strides"][2:] if channels_first else named["strides"][1:-1])
+        if outputs and "GPU" in outputs[0].device:
+            device = "cuda"
+        report(
+            Operation(name, kind, tuple(shapes), output, typed[0] if typed else "", flops, 1, stride, device)
+        )
 
     was_eager = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)

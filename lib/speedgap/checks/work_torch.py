@@ -89,10 +89,19 @@ def _cost(op: Any, args: Any, kwargs: Any, result: Any) -> tuple[Kind, int | Non
     return "uncounted", None
 
 
+def _stride(name: str, args: Any) -> tuple[int, ...]:
+    position = {"convolution": 3, "convolution_backward": 4}.get(name)
+    return tuple(args[position]) if position else ()
+
+
+def _call(op: Any, args: Any, kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
 class _Watcher(TorchDispatchMode):
-    def __init__(self, report: Callable[[Operation], None]) -> None:
+    def __init__(self, report: Callable[[Operation], None], run: Callable[..., Any]) -> None:
         super().__init__()
-        self.report = report
+        self.report, self.run = report, run
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -100,24 +109,26 @@ class _Watcher(TorchDispatchMode):
         if op._can_decompose():
             with self:
                 return op.decompose(*args, **kwargs)
-        result = op(*args, **kwargs)
+        result = self.run(op, args, kwargs)
         inputs, outputs = ([t for t in _tensors(side) if not t.is_nested] for side in (args, result))
         if _tensors((args, result)):
             kind, flops = _cost(op, args, kwargs, result)
             shapes = tuple(tuple(tensor.shape) for tensor in inputs)
             output = tuple(outputs[0].shape) if outputs else ()
-            dtype = dtype_name(_tensors((result, args))[0].dtype)
-            self.report(Operation(op.overloadpacket.__name__, kind, shapes, output, dtype, flops))
+            name, first = op.overloadpacket.__name__, _tensors((result, args))[0]
+            dtype, stride = dtype_name(first.dtype), _stride(name, args)
+            self.report(Operation(name, kind, shapes, output, dtype, flops, 1, stride, first.device.type))
         return result
 
 
 @contextmanager
-def watch(report: Callable[[Operation], None]) -> Iterator[None]:
+def watch(report: Callable[[Operation], None], run: Callable[..., Any] = _call) -> Iterator[None]:
+    """`run(op, args, kwargs)` executes each operation, and may time it."""
     # The fused Transformer path is one opaque operation.
     fused_transformer = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.compiler.set_stance("force_eager"), _Watcher(report):
+        with torch.compiler.set_stance("force_eager"), _Watcher(report, run):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused_transformer)

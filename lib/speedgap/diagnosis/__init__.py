@@ -1,0 +1,1 @@
+"""Watches a script, names the causes of its slowness, and tries fixes."""

@@ -1,0 +1,129 @@
+"""Batches put together in Python, one small item at a time."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from speedgap.diagnosis.causes import Cause, Suspect
+from speedgap.diagnosis.evidence import Evidence, ranked, share, sites
+from speedgap.diagnosis.records import Site
+from speedgap.diagnosis.source import (
+    Edit,
+    Rewrite,
+    Source,
+    find,
+    last_name,
+)
+
+# An item that takes longer is being decoded or augmented, which batching would not remove.
+_LONGEST_ITEM_SECONDS, _SMALLEST_BATCH = 400e-6, 8
+_ARGUMENTS = ("dataset", "batch_size", "shuffle", "sampler")
+_FETCHING = {"select", "slice", "unsqueeze", "detach", "_local_scalar_dense", "lift_fresh", "index", "clone"}
+
+
+def detect(seen: Evidence) -> Suspect | None:
+    suspects = filter(None, (_by_loader(seen), _by_hand(seen)))
+    return max(suspects, key=lambda suspect: suspect.share or 0, default=None)
+
+
+def _by_loader(seen: Evidence) -> Suspect | None:
+    samples = seen.where(lambda sample: sample.within("_BaseDataLoaderIter.__next__"))
+    uses = seen.events(CAUSE.id, "used")
+    if not samples or not uses:
+        return None
+    places = ranked((site.place, sample.seconds) for sample in samples for site in sample.stack)
+    uses.sort(key=lambda use: -places.get(use.stack[-1].place, 0))
+    made = {event.detail[1]: event for event in seen.events(CAUSE.id, "made")}
+    batch = uses[0].detail[2]
+    item_seconds = share(samples) * seen.pace.step_seconds / batch
+    if batch < _SMALLEST_BATCH or item_seconds > _LONGEST_ITEM_SECONDS:
+        return None
+    homes = list(dict.fromkeys(made[use.detail[1]].stack[-1] for use in uses if use.detail[1] in made))
+    evidence = f"The loader fetches {batch:,} items for each batch, one call each, and then stacks them."
+    return Suspect((homes or uses[0].stack[-1:])[0], share(samples), evidence, _batched(seen, homes), samples)
+
+
+def _batched(seen: Evidence, homes: list[Site]) -> Iterator[Rewrite]:
+    for chosen in (homes, homes[:1]):
+        edits = [edit for site in chosen for edit in _sample_whole_batches(seen.source(site), site)]
+        yield Rewrite("index the data set with whole batches", edits)
+
+
+def _sample_whole_batches(source: Source, site: Site) -> list[Edit]:
+    call = source.at(site, ast.Call)
+    if not call or len(call.args) > len(_ARGUMENTS):
+        return []
+    given = dict(zip(_ARGUMENTS, map(source.code, call.args), strict=False))
+    given |= {pair.arg or "": source.code(pair.value) for pair in call.keywords}
+    if "dataset" not in given or given.keys() & {"", "collate_fn", "batch_sampler"}:
+        return []
+    torch, edits = source.module("torch")
+    data, dataset, shuffle = f"{torch}.utils.data", given.pop("dataset"), given.pop("shuffle", "False")
+    statement, added = source.enclosing(call, ast.stmt), []
+    if not re.fullmatch(r"[\w.]+", dataset):
+        added.append(f"{source.unused('dataset')} = {dataset}")
+        dataset = source.unused("dataset")
+    generator = f", generator={given['generator']}" if "generator" in given else ""
+    orders = {"True": f"{data}.RandomSampler({dataset}{generator})", "False": f"range(len({dataset}))"}
+    order = given.pop("sampler", None) or orders.get(shuffle)
+    order = order or f"{orders['True']} if {shuffle} else {orders['False']}"
+    batches, size = source.unused("index_batches"), given.pop("batch_size", "1")
+    added.append(f"{batches} = {data}.BatchSampler({order}, {size}, {given.pop('drop_last', 'False')})")
+    others = "".join(f", {name}={value}" for name, value in given.items())
+    loader = f"{source.code(call.func)}({dataset}, batch_size=None, sampler={batches}{others})"
+    return [*edits, source.before(statement, "\n".join(added)), source.replace(call, loader)]
+
+
+def _by_hand(seen: Evidence) -> Suspect | None:
+    """Loops inside the step that only pick rows, for a `stack`."""
+    loops = []
+    for loop in seen.run.loops:
+        ops = [op for op in seen.ops if any(map(loop.site.covers, op.stack))]
+        picks = ops and all(
+            op.name in _FETCHING for op in ops if op.calls >= _SMALLEST_BATCH * seen.run.inspected_steps
+        )
+        many = loop.passes >= _SMALLEST_BATCH * max(loop.entries, 1) and loop.entries > 1
+        if picks and many and "select" in {op.name for op in ops} and not any(op.is_matrix for op in ops):
+            loops += [loop] if any(op.name in ("stack", "cat") for op in seen.ops) else []
+    samples = seen.where(
+        lambda sample: any(loop.site.covers(site) for loop in loops for site in sample.stack)
+    )
+    samples = [sample for sample in samples if sample.callee not in (".item", ".tolist", "builtins.float")]
+    if not samples:
+        return None
+    edits = [edit for loop in loops for edit in _index_at_once(seen.source(loop.site), loop.site)]
+    evidence = (
+        f"Each batch is picked in {loops[0].passes // loops[0].entries:,} separate calls, and then stacked."
+    )
+    return Suspect(sites(samples)[0], share(samples), evidence, [Rewrite("index once", edits)], samples)
+
+
+def _index_at_once(source: Source, site: Site) -> list[Edit]:
+    """`stack([data[i] for i in rows])` becomes `data[rows]`."""
+    picking = source.at(site, ast.ListComp)
+    if not picking or last_name(source.parent(picking)) != "stack" or picking.generators[0].ifs:
+        return []
+    rows, index = picking.generators[0].iter, ast.unparse(picking.generators[0].target)
+    uses = [
+        source.replace(name, source.code(rows)) for name in find(picking.elt, ast.Name) if name.id == index
+    ]
+    return [source.replace(source.parent(picking), source.code(picking.elt, uses))]
+
+
+def _use(loader: Any) -> Any:
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    return ("used", id(loader), size) if size else None
+
+
+CAUSE = Cause(
+    "per-item-loading",
+    detect,
+    "Index whole batches: `DataLoader(data, batch_size=None, sampler=BatchSampler(RandomSampler(data), n, "
+    "False))`, with a `__getitem__` that takes a list, or `x[rows]` on tensors in memory.",
+    order=20,
+    hooks=[
+        ("torch.utils.data.dataloader", "DataLoader.__init__", lambda self, *_, **__: ("made", id(self))),
+        ("torch.utils.data.dataloader", "DataLoader.__iter__", _use),
+    ],
+)

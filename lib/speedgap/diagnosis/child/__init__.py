@@ -1,0 +1,1 @@
+"""What runs beside the script, in its process. Nothing here imports NumPy before the script does."""

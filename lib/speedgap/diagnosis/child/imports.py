@@ -1,0 +1,76 @@
+"""Tells the user's files from libraries, keeps imports off the clock, and acts when a library arrives."""
+
+import importlib._bootstrap
+import os
+import site
+import sys
+import sysconfig
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+import speedgap
+from speedgap.diagnosis.child.clock import clock
+from speedgap.patching import wrap
+
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), *speedgap.__path__)
+)
+_waiting: defaultdict[str, list[Callable[[Any], None]]] = defaultdict(list)
+_depth = 0
+
+
+@cache
+def is_user_file(path: str) -> bool:
+    generated = os.environ.get("SPEEDGAP_SCRATCH", "\0")
+    installed = "/site-packages/" in path or "/dist-packages/" in path
+    return os.path.isabs(path) and not installed and not path.startswith((*_LIBRARIES, generated))
+
+
+def when_imported(name: str, action: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _waiting[name].append(action)
+
+
+def _load(load: Any, name: str, *args: Any) -> Any:
+    global _depth
+    # The engine's imports are a cost of `accelerate`, so they stay on the clock.
+    timed = threading.current_thread() is threading.main_thread() and not name.startswith("speedgap.engine")
+    fresh = name not in sys.modules
+    _depth += timed
+    try:
+        with clock.held(timed):
+            module = load(name, *args)
+            for action in _waiting.pop(name, ()) if fresh else ():
+                action(module)
+            return module
+    finally:
+        _depth -= timed
+
+
+wrap(importlib._bootstrap, "_find_and_load", _load)
+
+
+def load_user_modules(compile_file: Callable[[str], CodeType], names: dict[str, Any]) -> None:
+    """The user's modules come from `compile_file`, start with `names`, and run on the clock."""
+
+    def execute(original: Any, loader: SourceFileLoader, module: ModuleType) -> None:
+        global _depth
+        if not is_user_file(loader.path):
+            return original(loader, module)
+        code, depth, _depth = compile_file(loader.path), _depth, 0
+        vars(module).update(names)
+        try:
+            with clock.held(-depth):
+                exec(code, vars(module))
+        finally:
+            _depth = depth
+
+    wrap(SourceFileLoader, "exec_module", execute)

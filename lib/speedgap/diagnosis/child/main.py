@@ -1,0 +1,172 @@
+"""Runs the script, contained, and leaves an `Observation` in the run's folder."""
+
+import ast
+import builtins
+import getpass
+import io
+import linecache
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import time
+import tokenize
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
+
+from speedgap.diagnosis.child import frames, loops
+from speedgap.diagnosis.child.clock import clock
+from speedgap.diagnosis.child.imports import is_user_file, load_user_modules, when_imported
+from speedgap.diagnosis.child.state import seed_generators
+from speedgap.diagnosis.child.tasks import TASKS
+from speedgap.diagnosis.containment import contain
+from speedgap.diagnosis.notebook import cell_starts
+from speedgap.diagnosis.records import Failure, Plan, Site
+
+_BEAT_SECONDS = 0.25
+# A script that keeps a core busy may just be preparing its data, so it is given this much longer.
+BUSY_PATIENCE = 5
+_HISTORY_SECONDS = 10
+
+
+class Runner:
+    def __init__(self, plan: Plan, folder: str) -> None:
+        self.plan, self.folder = plan, folder
+        self.module = ModuleType("__main__")
+        self.ending = threading.Lock()
+        self.task = TASKS[plan.task](plan, vars(self.module), self.stop)
+        self.replay_started: float | None = None
+
+    def stop(self, failure: Failure | None = None) -> NoReturn:
+        """End at once, so that none of the script's clean-up runs on half-done work."""
+        if os.getpid() == self.task.process:
+            self.ending.acquire()
+            clock.hold(1)
+            run = self.task.result()
+            run.failure = failure
+            skipped = getattr(
+                sys.modules.get("speedgap.diagnosis.containment.redirect"), "skipped_commands", ()
+            )
+            run.notes += [f"The command `{command}` was not run." for command in dict.fromkeys(skipped)]
+            with suppress(ValueError, OSError):
+                sys.stdout.flush()
+            Path(self.folder, "result").write_bytes(pickle.dumps(run))
+        os._exit(0)
+
+    def stop_here(self, kind: Any, message: str) -> NoReturn:
+        stack = frames.walk(sys._current_frames()[threading.main_thread().ident or 0])[0]
+        self.stop(Failure(kind, message, stack[-1] if stack else None))
+
+    def guard(self, lifeline: int) -> None:
+        """Ends a script that makes no progress, and everything if the parent dies."""
+        progress, since, used = None, time.monotonic(), 0.0
+        while not select.select([lifeline], [], [], _BEAT_SECONDS)[0]:
+            self.task.on_beat()
+            if (passes := sum(loop.passes for loop in loops.loops)) != progress:
+                progress, since, used = passes, time.monotonic(), time.process_time()
+            waited = time.monotonic() - since
+            busy = time.process_time() - used > waited / 4
+            if waited > self.plan.timeout * (BUSY_PATIENCE if busy else 1):
+                self.stop_here("hang", f"no loop advanced for {waited:.0f} s")
+            if self.replay_started and time.monotonic() - self.replay_started > _HISTORY_SECONDS:
+                self.stop_here("hang", "the earlier cells take too long to run again")
+        os.killpg(0, signal.SIGKILL)
+
+    def refuse_input(self) -> None:
+        def refuse(*args: Any, **options: Any) -> NoReturn:
+            self.stop_here("input", "it waits for input")
+
+        class Unanswered(io.RawIOBase):
+            readinto = refuse
+
+            def readable(self) -> bool:
+                return True
+
+            def fileno(self) -> int:
+                return 0
+
+        builtins.input = getpass.getpass = sys.breakpointhook = refuse
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(Unanswered()))
+
+    def parse(self, path: str) -> ast.Module:
+        if (text := self.plan.sources.get(path)) is None:
+            with tokenize.open(path) as file:
+                text = file.read()
+        # Without a time of change, the entry stands in for the file wherever Python shows or reads source.
+        linecache.cache[path] = len(text), None, io.StringIO(text).readlines(), path
+        frames.trees[path] = ast.parse(text, path)
+        return loops.with_counters(path, text, self.task.counts)
+
+    def compile(self, path: str, tree: ast.Module | None = None) -> CodeType:
+        return compile(tree or self.parse(path), path, "exec", dont_inherit=True)
+
+    def prepare(self) -> CodeType:
+        plan, names = self.plan, {loops.NAME: loops}
+        vars(self.module).update(names, __file__=plan.script, __builtins__=builtins)
+        if plan.script.endswith(".ipynb"):
+            del self.module.__file__  # a spawned worker would run that file as Python
+            vars(self.module).update(display=print)
+        self.launcher, sys.modules["__main__"] = sys.modules["__main__"], self.module
+        sys.argv = [plan.script, *plan.arguments]
+        sys.path.insert(0, os.path.dirname(plan.script))
+        load_user_modules(self.compile, names)
+        # `accelerate` interprets the file's text, which differs from the loaded code only by our counters.
+        when_imported("speedgap.engine.capture.source", lambda m: setattr(m, "_essence", lambda c: c.co_name))
+        loops.count_library_loops()
+        seed_generators()
+        self.refuse_input()
+        tree = self.parse(plan.script)
+        if plan.history:
+            self.restore_notebook([node for node in tree.body if node.lineno <= plan.history])
+            tree.body = [node for node in tree.body if node.lineno > plan.history]
+        loops.on_pass, loops.on_exit = self.task.on_pass, self.task.on_exit
+        return self.compile(plan.script, tree)
+
+    def restore_notebook(self, statements: list[ast.stmt]) -> None:
+        if self.plan.state:
+            from speedgap.diagnosis.session import restore
+
+            return restore(self.plan.state, vars(self.module))
+        self.replay_started = time.monotonic()
+        starts = cell_starts(self.plan.sources[self.plan.script])
+        for start, end in zip(starts, [*starts[1:], self.plan.history + 1], strict=True):
+            cell = ast.Module([node for node in statements if start <= node.lineno < end], [])
+            with suppress(Exception):  # a cell that failed in the notebook stopped at the same place
+                exec(self.compile(self.plan.script, cell), vars(self.module))
+        self.replay_started = None
+        for loop in loops.loops:
+            loop.passes, loop.entries, loop.timed = 0, 0, []
+
+
+def _failure(error: BaseException) -> Failure:
+    places = [Site(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append(Site(error.filename or "", error.lineno or 0))
+    site = next((site for site in reversed(places) if is_user_file(site.file)), None)
+    if isinstance(error, SystemExit):
+        return Failure("exit", str(error.code), site)
+    return Failure("crash", f"{type(error).__name__}: {error}", site, getattr(error, "errno", None))
+
+
+def main(mode: str, scratch: str, folder: str, lifeline: str) -> NoReturn:
+    plan = pickle.loads(Path(folder, "plan").read_bytes())
+    contain(mode, scratch, folder)
+    runner = Runner(plan, folder)
+    threading.Thread(target=runner.guard, args=[int(lifeline)], daemon=True).start()
+    try:
+        code = runner.prepare()
+        clock.hold(-1)
+        exec(code, vars(runner.module))
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            runner.stop(_failure(error))
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+    runner.task.on_end()
+    runner.stop()

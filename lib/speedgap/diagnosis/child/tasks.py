@@ -1,0 +1,244 @@
+"""The three things that a run can be for: watching, a timed trial, and counting work."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import perf_counter, sleep
+from types import FrameType
+from typing import Any, NoReturn
+
+from speedgap.diagnosis.child import frames, loops
+from speedgap.diagnosis.child.clock import clock
+from speedgap.diagnosis.child.imports import when_imported
+from speedgap.diagnosis.child.inspection import Inspector
+from speedgap.diagnosis.child.state import take_snapshot
+from speedgap.diagnosis.records import END, Event, Loop, Observation, Plan, Sample, Site
+from speedgap.diagnosis.steps import BACKWARD, OPTIMIZER, find_chain, planned_passes, steady_seconds
+from speedgap.patching import wrap
+
+FRAMEWORKS = ("torch", "tensorflow", "numpy")
+_SAMPLE_SECONDS, _SWITCH_SECONDS = 0.003, 1e-4
+_FIRST_LOOK_SECONDS, _WINDOW_SECONDS, _LONGEST_WINDOW_SECONDS = 0.02, 0.05, 4.0
+_MOST_EVENTS, _TAIL_SECONDS = 2000, 3.0
+
+
+class Task:
+    def __init__(self, plan: Plan, script: dict[str, Any], stop: Callable[[], NoReturn]) -> None:
+        self.plan, self.script, self.stop = plan, script, stop
+        self.run = Observation(loops=loops.loops)
+        self.events: dict[tuple[Any, ...], Event] = {}
+        self.inspector = Inspector({})
+        self.process = os.getpid()
+
+    def counts(self, loop: Site) -> bool:
+        return True
+
+    def is_here(self) -> bool:
+        """False in a forked worker or another thread, whose loops are not the step."""
+        return os.getpid() == self.process and threading.current_thread() is threading.main_thread()
+
+    def on_pass(self, loop: Loop) -> None:
+        pass
+
+    def on_exit(self, loop: Loop) -> None:
+        pass
+
+    def on_beat(self) -> None:
+        """Called now and then from another thread."""
+
+    def on_end(self) -> None:
+        self.run.seconds, self.run.finished = clock.now(), True
+
+    def result(self) -> Observation:
+        self.run.seconds = self.run.seconds or clock.now()
+        self.run.ops, self.run.events = list(self.inspector.ops.values()), list(self.events.values())
+        self.run.inspecting = self.inspector.is_open
+        self.run.frameworks = tuple(name for name in FRAMEWORKS if name in sys.modules)
+        return self.run
+
+    def hook(self, name: str, module: str, path: str, describe: Callable[..., Any]) -> None:
+        """Record calls of a library's function, each with what `describe` makes of its arguments."""
+
+        def record(function: Any, /, *args: Any, **options: Any) -> Any:
+            if not loops.is_compiling() and not self.inspects_in_passing():
+                with suppress(TypeError):  # a wrong call is for the function itself to refuse
+                    if (detail := describe(*args, **options)) is not None:
+                        self.note(name, detail)
+            return function(*args, **options)
+
+        when_imported(module, lambda loaded: wrap(loaded, path, record))
+
+    def inspects_in_passing(self) -> bool:
+        return False
+
+    def note(self, name: str, detail: Any) -> None:
+        key = name, frames.user_stack(), detail
+        if key[1] and (key in self.events or len(self.events) < _MOST_EVENTS):
+            self.events.setdefault(key, Event(*key, clock.now())).calls += 1
+
+
+class Watch(Task):
+    """Samples the script as it runs, and now and then inspects a few steps."""
+
+    def __init__(self, *args: Any) -> None:
+        from speedgap.diagnosis.causes import all_causes
+
+        super().__init__(*args)
+        causes = all_causes()
+        self.callees = {callee for cause in causes for callee in cause.callees}
+        self.inspector = Inspector({cause.id: cause.probe for cause in causes if cause.probe})
+        for cause in causes:
+            for hook in cause.hooks:
+                self.hook(cause.id, *hook)
+        self.chain: list[Loop] = []
+        self.next_look, self.next_window, self.window_start = 0.0, 0.0, 0.0
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        threading.Thread(target=self.sample, daemon=True).start()
+
+    def inspects_in_passing(self) -> bool:
+        return self.inspector.is_open
+
+    def sample(self) -> None:
+        """From a thread, which sees the very instruction that waits for a kernel; a signal would come later."""
+        main, latest = threading.main_thread().ident or 0, 0.0
+        shared: dict[Any, Any] = {}
+        callees: dict[Site, str] = {}
+        while True:
+            sleep(_SAMPLE_SECONDS)
+            if clock.holds:
+                continue
+            now = clock.now()
+            stack, inside, frame = frames.walk(sys._current_frames()[main])
+            if frame:
+                stack, inside = shared.setdefault(stack, stack), shared.setdefault(inside, inside)
+                call = self.call_at(stack[-1], frame, callees)
+                self.run.samples.append(Sample(now, now - latest, stack, inside, *call))
+            latest, frame = now, None
+
+    def call_at(self, site: Site, frame: FrameType, callees: dict[Site, str]) -> tuple[str, str, int]:
+        with suppress(Exception):  # the script's own objects may refuse a look
+            node: Any = frames.node_at(site)
+            if site not in callees:
+                callees[site] = frames.callee_of(node, frame)
+            if callees[site] in self.callees:
+                return callees[site], *frames.arguments_of(node, frame)
+        return callees.get(site, ""), "", 0
+
+    def on_pass(self, loop: Loop) -> None:
+        if self.inspector.is_open and self.is_here():
+            spent = perf_counter() - self.window_start
+            if loop is self.chain[-1]:
+                self.end_step(close=spent > _WINDOW_SECONDS)
+            elif spent > _LONGEST_WINDOW_SECONDS:
+                self.run.whole_steps = False
+                self.end_step(close=True)
+        elif not clock.holds and loop.timed[-1][1] >= self.next_look and self.is_here():
+            self.look()
+        elif self.chain and loop is self.chain[-1] and loop.passes and not clock.holds and self.is_here():
+            if self.plan.inspect and clock.now() >= self.next_window:
+                self.open_window()
+
+    def on_exit(self, loop: Loop) -> None:
+        if self.inspector.is_open and loop is self.chain[-1] and self.is_here():
+            self.end_step(close=True)
+
+    def look(self) -> None:
+        """Find the step anew, and stop a long run once it has been seen for long enough."""
+        now = clock.now()
+        with clock.held():
+            earlier, self.chain = self.chain, find_chain(loops.loops, list(self.run.samples))
+        if not self.chain:
+            return
+        step, spent = self.chain[-1], now - self.chain[0].timed[0][1]
+        self.next_look = now + min(max(spent / 2, _FIRST_LOOK_SECONDS), 0.5)
+        if not earlier or step is not earlier[-1]:
+            self.next_window = 0.0
+        planned = planned_passes(self.chain)
+        remaining = float("inf") if planned is None else (planned - step.passes) * steady_seconds(step)
+        # A loop that trains nothing may only be preparing the data for one that does.
+        trains = any(sample.within(*OPTIMIZER, *BACKWARD) for sample in self.run.samples[-300:])
+        limit = self.plan.seconds * (1.5 if trains else 2.5)
+        seen = step.passes >= 4 or spent > 3 * limit
+        if seen and spent > self.plan.seconds and spent + remaining > limit:
+            self.stop()
+
+    def open_window(self) -> None:
+        clock.hold(1)
+        for framework in FRAMEWORKS:
+            if framework in sys.modules:
+                self.inspector.watch(framework)
+        self.window_start = perf_counter()
+        self.next_window = clock.now() + max(0.2, 2 * (clock.now() - self.chain[0].timed[0][1]))
+
+    def end_step(self, close: bool) -> None:
+        self.chain[-1].inspected += 1
+        self.run.inspected_steps += 1
+        if close:
+            if perf_counter() - self.window_start > _LONGEST_WINDOW_SECONDS / 4:
+                self.next_window = float("inf")
+            self.inspector.close()
+            clock.hold(-1)
+
+
+class Trial(Task):
+    """Runs at full speed, and takes a snapshot after 1, 2, 4, … passes and at the end."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.next_snapshot = 1
+
+    def counts(self, loop: Site) -> bool:
+        return loop.place in self.plan.loops
+
+    def on_pass(self, loop: Loop) -> None:
+        if loop.passes < self.next_snapshot or loop.site.place != self.plan.loops[self.plan.marker]:
+            return
+        if loops.left or not self.is_here():
+            return
+        self.snapshot(loop.passes)
+        cut = self.plan.cut or float("inf")
+        self.next_snapshot = int(min(2 ** loop.passes.bit_length(), cut))
+        if loop.passes >= cut:
+            # Leaving the loops, rather than the process, lets the rest of the script test the patch too.
+            self.run.seconds = clock.now()
+            loops.left += [other for other in loops.loops if other.site.place in self.plan.loops]
+
+    def on_beat(self) -> None:
+        if loops.left and clock.now() > self.run.seconds + _TAIL_SECONDS:
+            self.stop()
+
+    def on_end(self) -> None:
+        if not loops.left:
+            super().on_end()
+        self.snapshot(END)
+
+    def snapshot(self, passes: int) -> None:
+        with clock.held():
+            self.run.snapshots[passes] = take_snapshot(sys._getframe(), self.script)
+
+
+class Count(Task):
+    """Inspects everything, until the script ends or the time is up."""
+
+    def __init__(self, *args: Any) -> None:
+        from speedgap.diagnosis.differences import HOOKS
+
+        super().__init__(*args)
+        for name, *hook in HOOKS:
+            self.hook(name, *hook)
+        for framework in FRAMEWORKS:
+            when_imported(framework, partial(self.begin, framework))
+
+    def begin(self, framework: str, _: Any) -> None:
+        self.inspector.watch(framework)
+
+    def on_pass(self, loop: Loop) -> None:
+        if loop.site.place in self.plan.loops[-1:] and loop.passes >= 2 and self.is_here():
+            if clock.now() - loop.timed[0][1] > self.plan.seconds:
+                self.stop()
+
+
+TASKS = {"watch": Watch, "trial": Trial, "count": Count}

@@ -1,0 +1,134 @@
+"""Watch a program, name its causes, and try their fixes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from speedgap.diagnosis.causes import Suspect, all_causes
+from speedgap.diagnosis.evidence import THRESHOLD, Evidence, ranked, share, sites
+from speedgap.diagnosis.launch import Launcher, launcher
+from speedgap.diagnosis.program import Program
+from speedgap.diagnosis.records import Failure
+from speedgap.diagnosis.results import Diagnosis, Finding, Step
+from speedgap.diagnosis.trials import COMBINED, Trials
+
+Progress = Callable[[str], None]
+_BUDGET_SECONDS = 105
+# A share that comes from comparing two processes is noisier than one sampled within a process.
+_TRIAL_THRESHOLD = 0.2
+_SHORTEST_FINDING_SECONDS = 0.03
+
+
+def watch(program: Program, runs: Launcher, inspect: bool = True, seconds: float = 6.0) -> Evidence:
+    run = runs.run(program.plan("watch", inspect=inspect, seconds=seconds))
+    if run.failure and run.failure.kind == "crash" and run.inspecting:
+        seen = watch(program, runs, False, seconds)
+        seen.run.notes.append(
+            "The step failed under inspection, so causes inside operations were not sought."
+        )
+        return seen
+    if run.failure:
+        raise program.explain(run.failure)
+    seen = Evidence(program, run)
+    if not run.finished and seen.pace.steps is None and not run.ops:
+        stepping = [sample for sample in seen.samples if seen.inside(seen.step, sample.stack)]
+        if stepping and share(s for s in stepping if seen.is_array_work(s) and s.callee != "operator") < 0.01:
+            raise program.explain(
+                Failure("hang", "it repeats a loop that does no array work", sites(stepping)[0])
+            )
+    return seen
+
+
+def find_causes(seen: Evidence, trials: Trials | None) -> list[tuple[Finding, Suspect]]:
+    """The costliest first. Without `trials`, causes that only another run can measure are passed over."""
+    found = []
+    for cause in all_causes():
+        if not (suspect := cause.detect(seen)):
+            continue
+        cost = suspect.share
+        if cost is None:
+            suspect = replace(suspect, rewrites=list(suspect.rewrites))
+            cost = trials.saving(cause.id, suspect.rewrites) if trials else 0.0
+        threshold = _TRIAL_THRESHOLD if suspect.share is None else THRESHOLD
+        if cost >= threshold and cost * seen.pace.seconds >= _SHORTEST_FINDING_SECONDS:
+            seen.claim(suspect.samples)
+            seen.found.append(cause.id)
+            facts = {
+                "cause": cause.id,
+                "share": min(cost, 1.0),
+                "evidence": suspect.evidence,
+                "change": cause.change,
+            }
+            found.append((Finding(**asdict(seen.program.place(suspect.site)), **facts), suspect))
+    return sorted(found, key=lambda pair: -pair[0].share)
+
+
+def _step(seen: Evidence, floor: bool) -> Step | None:
+    if not seen.step or not seen.pace.step_seconds:
+        return None
+    products = [op for op in seen.ops if op.is_matrix and seen.run.whole_steps]
+    flops, seconds = seen.per_step(op.calls * (op.flops or 0) for op in products), None
+    if flops and floor:
+        import torch
+
+        from speedgap.timing.ceilings import measure_ceilings
+
+        heaviest = max(products, key=lambda op: op.calls * (op.flops or 0))
+        if heaviest.device == "cpu" or (heaviest.device == "cuda" and torch.cuda.is_available()):
+            ceilings = measure_ceilings(device=heaviest.device, seconds=0.02)
+            seconds = ceilings.floor(flops, dtype="float64" if heaviest.dtype == "float64" else "float32")
+        # Half-precision units can beat the float32 rate, which is then no floor.
+        seconds = seconds if seconds and seconds < seen.pace.step_seconds else None
+    place = seen.program.place(seen.step.site)
+    return Step(place, seen.pace.step_seconds, seen.step.passes, seen.pace.steps, flops or None, seconds)
+
+
+def time_by_part(seen: Evidence) -> dict[str, float]:
+    return ranked((seen.part_of(sample), sample.seconds) for sample in seen.all_samples)
+
+
+def diagnose(
+    program: Program,
+    *,
+    fix: bool = True,
+    floor: bool = True,
+    seconds: float = 6.0,
+    tell: Progress = lambda _: None,
+    progress: Progress = lambda _: None,
+) -> Diagnosis:
+    """`tell` gets what the user must know before a run, and `progress` what is being done now."""
+    deadline = time.monotonic() + _BUDGET_SECONDS
+    with launcher(tell) as runs:
+        progress(f"Watching {program.name}")
+        seen = watch(program, runs, seconds=seconds)
+        trials = Trials(seen, runs, progress)
+        found = find_causes(seen, trials)
+        progress("Measuring this machine's floor")
+        step = _step(seen, floor)
+        rewrites = {finding.cause: suspect.rewrites for finding, suspect in found if fix}
+        fixes = [trials.fix(winner) for winner in trials.contest(rewrites, deadline)]
+    keeping = sorted(
+        (fix for fix in fixes if fix.verified), key=lambda fix: (fix.cause == COMBINED, fix.speedup)
+    )
+    lines = ranked((sample.stack[-1].place, sample.seconds) for sample in seen.all_samples)
+    places = {sample.stack[-1].place: sample.stack[-1] for sample in seen.all_samples}
+    idle = [sample for sample in seen.samples if not seen.is_array_work(sample)]
+    return Diagnosis(
+        program.name,
+        seen.pace.seconds if seen.run.finished or seen.pace.steps else None,
+        seen.run.finished,
+        step,
+        time_by_part(seen),
+        [Finding(**asdict(program.place(places[line])), share=lines[line]) for line in list(lines)[:5]],
+        share(idle),
+        [finding for finding, _ in found],
+        fixes,
+        keeping[-1].patch if keeping else "",
+        [
+            f"{e.cause}: {e.rewrite.title}: {e.lost}."
+            for e in trials.entrants
+            if e.lost and e.cause in rewrites
+        ],
+        runs.mode,
+        seen.run.notes,
+    )

@@ -1,0 +1,113 @@
+"""A notebook as one Python text, in which each code cell follows a marker line."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+MARKER = "# %% speedgap cell "
+_MAGIC = re.compile(r"(\s*)(?:([\w, ]+?)\s*=\s*)?(!|%%?[a-zA-Z_]\w*|\?)\s*(.*)|(\s*)[\w.]+\?\??\s*")
+# Cell magics whose body is Python that runs once.
+_TRANSPARENT = ("%%time", "%%timeit", "%%capture", "%%prun", "%%snakeviz", "%%speedgap")
+
+
+def _line_as_python(line: str) -> str:
+    if not (match := _MAGIC.fullmatch(line)):
+        return line
+    indent, target, magic, rest = match[1] or match[5] or "", match[2], match[3], match[4]
+    if magic in ("%time", "%timeit", "%prun"):
+        statement = re.sub(r"^(-[nrp] ?\d+ +|-[a-z] +)*", "", rest)
+    elif magic == "%cd":
+        folder = rest.strip("\"' ")
+        statement = f"import os; os.chdir(os.path.expanduser({folder!r}))"
+    elif magic == "%env" and (setting := re.fullmatch(r"(\w+)[= ]+(.*)", rest)):
+        statement = f"import os; os.environ[{setting[1]!r}] = {setting[2]!r}"
+    elif magic == "%run" and (script := re.fullmatch(r"(?:-i +)?(\S+\.py)", rest.strip())):
+        statement = f"import runpy; globals().update(runpy.run_path({script[1]!r}, globals(), '__main__'))"
+    else:
+        statement = "[]" if target else "pass"
+    return f"{indent}{target} = {statement}" if target else indent + statement
+
+
+def is_python(text: str) -> bool:
+    try:
+        ast.parse(text)
+    except SyntaxError:
+        return False
+    return True
+
+
+def cell_as_python(source: str) -> str:
+    """Line for line. Shell commands and most magics only set the scene, so they do nothing here."""
+    lines = source.replace("\r\n", "\n").split("\n")
+    first = next((line.split()[0] for line in lines if line.strip()), "")
+    if first.startswith("%%") and first not in _TRANSPARENT:
+        return "\n".join(f"# {line}" for line in lines)
+    done: list[str] = []
+    continued = False
+    for line in lines:
+        translated = "" if continued else _line_as_python(line)
+        # Inside a string or brackets, a line that starts with % is no magic.
+        if translated != line and not continued and _is_unfinished("\n".join(done)):
+            translated = line
+        continued = translated != line and line.endswith("\\")
+        done.append(translated)
+    return "\n".join(done)
+
+
+def _is_unfinished(text: str) -> bool:
+    try:
+        ast.parse(text + "\n")
+    except SyntaxError as error:
+        return any(sign in error.msg for sign in ("never closed", "unterminated triple", "unexpected EOF"))
+    return False
+
+
+def join_cells(cells: Sequence[tuple[int, str]]) -> str:
+    return "".join(f"{MARKER}{number}\n{source}\n" for number, source in cells)
+
+
+def split_cells(text: str) -> dict[int, str]:
+    parts = re.split(rf"^{MARKER}(\d+)\n", text, flags=re.MULTILINE)
+    return {int(number): source[:-1] for number, source in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+def cell_starts(text: str) -> list[int]:
+    return [number for number, line in enumerate(text.split("\n"), 1) if line.startswith(MARKER)]
+
+
+def code_cells(document: str) -> list[tuple[int, str]]:
+    """Numbered from 1 among all cells, as they stand on the page."""
+    cells = enumerate(json.loads(document)["cells"], 1)
+    return [(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]
+
+
+def _members(document: str, start: int) -> Iterator[tuple[object, int, int]]:
+    """The key or index, start and end of each value in the JSON object or array that opens at `start`."""
+    decoder, gap, index = json.JSONDecoder(), re.compile(r"[\s,:]*"), 0
+    position = gap.match(document, start + 1).end()  # type: ignore[union-attr]
+    while document[position] not in "]}":
+        key = index = index + 1
+        if document[start] == "{":
+            key, position = decoder.raw_decode(document, position)
+            position = gap.match(document, position).end()  # type: ignore[union-attr]
+        end = decoder.raw_decode(document, position)[1]
+        yield key, position, end
+        position = gap.match(document, end).end()  # type: ignore[union-attr]
+
+
+def with_sources(document: str, sources: dict[int, str]) -> str:
+    """The notebook's JSON with these cells' sources replaced, and every other byte kept."""
+    cells = next(start for key, start, _ in _members(document, document.index("{")) if key == "cells")
+    for number, cell, _ in reversed(list(_members(document, cells))):
+        if number in sources:
+            start, end = next((a, b) for key, a, b in _members(document, cell) if key == "source")
+            old, source = document[start:end], sources[number]  # type: ignore[index]
+            new = json.dumps(source, ensure_ascii=document.isascii())
+            if layout := re.fullmatch(r"\[(\s*).*?(\s*)\]", old, re.DOTALL):
+                lines = [
+                    json.dumps(x, ensure_ascii=document.isascii()) for x in re.findall(".*\n|.+", source)
+                ]
+                new = f"[{layout[1]}{f',{layout[1] or chr(32)}'.join(lines)}{layout[2]}]"
+            document = document[:start] + new + document[end:]
+    return document

@@ -1,0 +1,143 @@
+"""What `diagnose` and `compare` return, as text, as a page and as JSON."""
+
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+
+from speedgap.diagnosis.program import Place
+from speedgap.display import Table, duration, significant, templates
+from speedgap.timing.statistics import Ratio
+
+FORMAT = 1
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    paragraphs: Sequence[str] = ()
+    table: Table | None = None
+    code: str = ""
+
+    def __str__(self) -> str:
+        parts = [textwrap.fill(paragraph, _WIDTH, break_long_words=False) for paragraph in self.paragraphs]
+        parts += [repr(self.table)] if self.table else []
+        parts += [self.code.replace("\r", "").rstrip("\n")] if self.code else []
+        return f"{self.title}\n" + textwrap.indent("\n".join(parts), "  ")
+
+
+class Report:
+    """A dataclass that shows as its `sections()`."""
+
+    def sections(self) -> Iterator[Section]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        text = "\n\n".join(str(section).rstrip() for section in self.sections())
+        # A script's text must not steer the terminal.
+        return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
+
+    def _repr_html_(self, page: bool = False) -> str:
+        html = templates().get_template("diagnosis.html.j2").render(sections=list(self.sections()), page=page)
+        return html.encode(errors="replace").decode()
+
+    def html(self) -> str:
+        return self._repr_html_(page=True)
+
+    def json(self) -> str:
+        return json.dumps({"format": FORMAT} | asdict(self), indent=1) + "\n"  # type: ignore[call-overload]
+
+
+@dataclass(frozen=True)
+class Finding(Place):
+    cause: str = ""
+    share: float = 0.0
+    evidence: str = ""
+    change: str = ""
+
+
+@dataclass(frozen=True)
+class Fix:
+    cause: str
+    title: str
+    speedup: float
+    low: float
+    high: float
+    verified: bool  # the results were compared, and are the same
+    changes_results: bool
+    difference: float | None
+    check: str
+    projected: bool
+    patch: str
+
+    def section(self) -> Section:
+        gain = f"{Ratio(self.speedup, self.low, self.high)} for the whole run{', projected' * self.projected}"
+        kind = "Fix that CHANGES THE RESULTS" if self.changes_results else "Fix"
+        return Section(f"{kind} ({self.cause}): {self.title}", [f"{gain}; {self.check}."], code=self.patch)
+
+
+@dataclass(frozen=True)
+class Step:
+    place: Place
+    seconds: float
+    observed: int
+    total: float | None  # None if the loop does not tell its length
+    matrix_flops: float | None
+    floor_seconds: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Report):
+    script: str
+    seconds: float | None  # of the whole run after imports, if its length is known
+    finished: bool
+    step: Step | None
+    time: dict[str, float]  # shares, by part of the step
+    lines: list[Finding]  # the costliest, without a cause
+    unexplained: float
+    findings: list[Finding]
+    fixes: list[Fix] = field(default_factory=list)
+    patch: str = ""
+    rejected: list[str] = field(default_factory=list)
+    containment: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    def _summary(self) -> Iterator[str]:
+        if self.finished and self.seconds is not None:
+            yield f"The run takes {duration(self.seconds)} after imports."
+        elif self.seconds:
+            yield f"The run was cut short. Projected, it takes {duration(self.seconds)} after imports."
+        else:
+            yield "The run was cut short, and its length is unknown, so the figures are for its steady steps."
+        if step := self.step:
+            total = f" of {step.total:,.0f}" if step.total and not self.finished else ""
+            yield f"The step is the loop at {step.place}: {step.observed:,} passes{total}, {duration(step.seconds)} each."
+            if step.floor_seconds:
+                yield (
+                    f"At this machine's best rate, its products and convolutions need {duration(step.floor_seconds)}: "
+                    f"it is {significant(step.seconds / step.floor_seconds, 2)}× over that floor."
+                )
+        else:
+            yield "No repeating step was found."
+
+    def sections(self) -> Iterator[Section]:
+        yield Section(self.script, list(self._summary()))
+        rows = [(f"{share:.0%}", part, "") for part, share in self.time.items() if share >= 0.005]
+        yield Section("Where the time goes", table=Table(("Share", "Part"), [row[:2] for row in rows]))
+        rows = [(f"{line.share:.0%}", Place.__str__(line), line.code[:70]) for line in self.lines]
+        yield Section("The costliest lines", table=Table(("Share", "Line", "Code"), rows))
+        for number, found in enumerate(self.findings, 1):
+            title = f"Finding {number}: {found.cause}, {found.share:.0%} of the time, at {found}"
+            yield Section(title, [found.evidence, found.change], code=f"> {found.code}")
+        if not self.findings:
+            yield Section("No finding", ["No known cause takes a tenth of the time."])
+        for fix in sorted(self.fixes, key=lambda fix: fix.changes_results):
+            yield fix.section()
+        if self.rejected:
+            yield Section("Tried, and not offered", self.rejected)
+        unexplained = [
+            f"{self.unexplained:.0%} of the time is unexplained: no array work, and no known cause."
+        ]
+        if notes := unexplained * (self.unexplained >= 0.1) + self.notes:
+            yield Section("Notes", notes)
