@@ -41,5 +41,10 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"speedgap.{_HOMES[name]}"), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext speedgap` adds the `%%speedgap` cell magic."""
+    import_module("speedgap.magic").register(shell)
+
+
 def __dir__() -> list[str]:
     return __all__

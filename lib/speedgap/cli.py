@@ -16,7 +16,7 @@ Json = Annotated[Path | None, typer.Option("--json", help="Also write the answer
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the answer to this file, as a page.")]
 Timeout = Annotated[
     float,
-    typer.Option(min=1, help="Seconds without progress that count as a hang; five times more while busy."),
+    typer.Option(min=1, help="Seconds without progress that count as a hang; three times that while busy."),
 ]
 
 

@@ -30,12 +30,16 @@ def watch(program: Program, runs: Launcher, inspect: bool = True, seconds: float
     if run.failure:
         raise program.explain(run.failure)
     seen = Evidence(program, run)
-    if not run.finished and seen.pace.steps is None and not run.ops:
-        stepping = [sample for sample in seen.samples if seen.inside(seen.step, sample.stack)]
-        if stepping and share(s for s in stepping if seen.is_array_work(s) and s.callee != "operator") < 0.01:
+    if not run.finished:
+        latest = [sample for sample in seen.samples if sample.time > run.seconds - seconds / 2]
+        endless = latest and not all(loop.length for loop in seen.loops(latest[-1].stack))
+        working = [sample for sample in latest if sample.callee != "operator" and seen.is_array_work(sample)]
+        lasting = any(loop.timed[-1][1] > run.seconds - seconds / 2 and loop.ops for loop in seen.pace.chain)
+        if endless and not lasting and share(working) < share(latest) / 100:
             raise program.explain(
-                Failure("hang", "it repeats a loop that does no array work", sites(stepping)[0])
+                Failure("hang", "it repeats a loop that does no array work", sites(latest)[0])
             )
+        run.notes.append("What comes after the point where the run was cut short was not watched.")
     return seen
 
 
@@ -83,8 +87,9 @@ def _step(seen: Evidence, floor: bool) -> Step | None:
     return Step(place, seen.pace.step_seconds, seen.step.passes, seen.pace.steps, flops or None, seconds)
 
 
-def time_by_part(seen: Evidence) -> dict[str, float]:
-    return ranked((seen.part_of(sample), sample.seconds) for sample in seen.all_samples)
+def time_by_part(seen: Evidence, whole: bool = True) -> dict[str, float]:
+    samples = (sample for sample in seen.all_samples if whole or seen.inside(seen.step, sample.stack))
+    return ranked((seen.part_of(sample), sample.seconds) for sample in samples)
 
 
 def diagnose(

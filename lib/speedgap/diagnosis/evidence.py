@@ -39,7 +39,8 @@ def sites(samples: Iterable[Sample]) -> list[Site]:
 class Evidence:
     def __init__(self, program: Program, run: Observation) -> None:
         self.program, self.run, self.pace = program, run, pace_of(run)
-        self.ops, self.step = run.ops, self.pace.step
+        self.step = self.pace.step
+        self.ops = self.step.ops if self.step else []
         self._nests: dict[Stack, list[Loop]] = {}
         # Steady steps also stand for those that were inspected or never ran.
         timed = self.step.timed if self.step else []
@@ -82,7 +83,7 @@ class Evidence:
         return any(loop is other for other in self.loops(stack))
 
     def per_step(self, amounts: Iterable[float]) -> float:
-        return sum(amounts) / max(self.run.inspected_steps, 1)
+        return sum(amounts) / max(self.step.inspected if self.step else 0, 1)
 
     @cached_property
     def _share_a_second(self) -> dict[Site, float]:

@@ -53,6 +53,8 @@ class Loop:
     inspected: int = 0  # passes that ran under inspection, which is off the clock
     in_library: bool = False  # such as Keras's `fit`, whose site is the user's call
     open: bool = False
+    hot: bool = False  # its passes were too short to go on counting
+    ops: list["Op"] = field(default_factory=list)  # of its inspected passes
 
 
 @dataclass
@@ -112,8 +114,7 @@ class Observation:
     failure: Failure | None = None
     loops: list[Loop] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
-    ops: list[Op] = field(default_factory=list)
-    inspected_steps: int = 0
+    ops: list[Op] = field(default_factory=list)  # of a run that counts work
     whole_steps: bool = True  # False if a step was too long to inspect to its end
     inspecting: bool = False  # whether the run ended under inspection
     events: list[Event] = field(default_factory=list)

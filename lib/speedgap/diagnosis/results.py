@@ -56,6 +56,10 @@ class Finding(Place):
     evidence: str = ""
     change: str = ""
 
+    def section(self, label: str) -> Section:
+        title = f"{label}: {self.cause}, {self.share:.0%} of the time, at {self}"
+        return Section(title, [self.evidence, self.change], code=f"> {self.code}")
+
 
 @dataclass(frozen=True)
 class Fix:
@@ -128,8 +132,7 @@ class Diagnosis(Report):
         rows = [(f"{line.share:.0%}", Place.__str__(line), line.code[:70]) for line in self.lines]
         yield Section("The costliest lines", table=Table(("Share", "Line", "Code"), rows))
         for number, found in enumerate(self.findings, 1):
-            title = f"Finding {number}: {found.cause}, {found.share:.0%} of the time, at {found}"
-            yield Section(title, [found.evidence, found.change], code=f"> {found.code}")
+            yield found.section(f"Finding {number}")
         if not self.findings:
             yield Section("No finding", ["No known cause takes a tenth of the time."])
         for fix in sorted(self.fixes, key=lambda fix: fix.changes_results):

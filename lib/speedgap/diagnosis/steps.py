@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from speedgap.diagnosis.records import Loop, Observation, Sample, Stack
 
@@ -30,16 +30,25 @@ def find_chain(loops: Sequence[Loop], samples: Sequence[Sample]) -> list[Loop]:
     for sample in samples:
         groups[sample.stack, sample.inside] += sample.seconds
     nests = [
-        (loops_around(stack, loops), Sample(0, seconds, stack, inside, ""))
+        (
+            list(takewhile(lambda loop: not loop.hot, loops_around(stack, loops))),
+            Sample(0, seconds, stack, inside, ""),
+        )
         for (stack, inside), seconds in groups.items()
     ]
     nests = [(nest, sample) for nest, sample in nests if nest]
     if not nests:
-        return sorted((loop for loop in loops if loop.timed), key=lambda loop: loop.timed[-1][1])[-1:]
-    # A training step is the innermost loop around the update.
+        return sorted(
+            (loop for loop in loops if loop.timed and not loop.hot), key=lambda loop: loop.timed[-1][1]
+        )[-1:]
+    # A training step is the innermost loop around the update, unless the model mostly runs elsewhere.
     for update in (OPTIMIZER, BACKWARD):
         if updating := [(nest, sample) for nest, sample in nests if sample.within(*update)]:
-            return _descend(updating, lambda *_: True)
+            chain = _descend(updating, lambda *_: True)
+            training = sum(sample.seconds for nest, sample in nests if nest[0] is chain[0])
+            elsewhere = (s for nest, s in nests if nest[0] is not chain[0] and s.within(*MODEL, "keras"))
+            if 3 * training > sum(sample.seconds for sample in elsewhere):
+                return chain
     outside_models = {id(loop) for nest, s in nests if not s.within(*MODEL) for loop in nest}
     return _descend(
         nests,

@@ -81,7 +81,7 @@ def _by_hand(seen: Evidence) -> Suspect | None:
     for loop in seen.run.loops:
         ops = [op for op in seen.ops if any(map(loop.site.covers, op.stack))]
         picks = ops and all(
-            op.name in _FETCHING for op in ops if op.calls >= _SMALLEST_BATCH * seen.run.inspected_steps
+            op.name in _FETCHING for op in ops if seen.per_step([op.calls]) >= _SMALLEST_BATCH
         )
         many = loop.passes >= _SMALLEST_BATCH * max(loop.entries, 1) and loop.entries > 1
         if picks and many and "select" in {op.name for op in ops} and not any(op.is_matrix for op in ops):

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from operator import length_hint
 from typing import Any
 
@@ -19,7 +20,7 @@ NAME = "__speedgap__"
 # Compilers that read bytecode would meet our calls.
 _COMPILERS = re.compile(r"jit\b|vectorize|cfunc|stencil")
 # Counting would slow a loop of plain Python whose passes are as short as this.
-_HOT_PASSES, _HOT_SECONDS = 2000, 4e-6
+_HOT_PASSES, _HOT_SECONDS = 2000, 2e-6
 
 loops: list[Loop] = []
 left: list[Loop] = []  # loops that are to end at their next pass
@@ -51,7 +52,7 @@ def again(index: int, condition: Any) -> Any:
 
 def _passes(loop: Loop, index: int, iterable: Iterable[Any]) -> Iterator[Any]:
     iterator = iter(iterable)
-    _enter(loop, _length(iterable, iterator))
+    _enter(loop, _length(iterable))
     try:
         for item in iterator:
             if index in _counted and not _begin_pass(loop, index):
@@ -61,12 +62,10 @@ def _passes(loop: Loop, index: int, iterable: Iterable[Any]) -> Iterator[Any]:
         _leave(loop)
 
 
-def _length(iterable: Any, iterator: Any) -> int:
-    if isinstance(iterable, enumerate | zip | tuple) and iterable is not iterator:
-        return len(iterable)  # type: ignore[arg-type]
+def _length(iterable: Any) -> int:
     if isinstance(iterable, enumerate | zip):
         parts = [p for r in gc.get_referents(iterable) for p in (r if type(r) is tuple else [r])]
-        return min(filter(None, (_length(p, p) for p in parts if isinstance(p, Iterator))), default=0)
+        return min(filter(None, (_length(p) for p in parts if isinstance(p, Iterator))), default=0)
     with suppress(TypeError, OverflowError, NotImplementedError):
         return length_hint(iterable)
     return 0
@@ -88,13 +87,9 @@ def _begin_pass(loop: Loop, index: int = -1) -> bool:
     if left and any(loop is other for other in left):
         return False
     loop.passes += 1
-    if len(timed) == _HOT_PASSES and not clock.holds:
-        if (
-            timed[-1][1] - timed[-101][1] < 100 * _HOT_SECONDS
-            or timed[-1][1] - timed[-2][1] < _HOT_SECONDS / 4
-        ):
-            _counted.pop(index, None)
-            timed.clear()
+    checked = len(timed) % _HOT_PASSES == 0 and not clock.holds
+    if checked and sum(b - a < _HOT_SECONDS for (_, a), (_, b) in pairwise(timed[-101:])) > 80:
+        loop.hot = bool(_counted.pop(index, None))
     return True
 
 

@@ -30,7 +30,7 @@ from speedgap.diagnosis.records import Failure, Plan, Site
 
 _BEAT_SECONDS = 0.25
 # A script that keeps a core busy may just be preparing its data, so it is given this much longer.
-BUSY_PATIENCE = 5
+_BUSY_PATIENCE = 3
 _HISTORY_SECONDS = 10
 
 
@@ -70,8 +70,9 @@ class Runner:
             if (passes := sum(loop.passes for loop in loops.loops)) != progress:
                 progress, since, used = passes, time.monotonic(), time.process_time()
             waited = time.monotonic() - since
-            busy = time.process_time() - used > waited / 4
-            if waited > self.plan.timeout * (BUSY_PATIENCE if busy else 1):
+            spinning = any(loop.hot and loop.open and not loop.length for loop in loops.loops)
+            busy = time.process_time() - used > waited / 4 and not spinning
+            if waited > self.plan.timeout * (_BUSY_PATIENCE if busy else 1):
                 self.stop_here("hang", f"no loop advanced for {waited:.0f} s")
             if self.replay_started and time.monotonic() - self.replay_started > _HISTORY_SECONDS:
                 self.stop_here("hang", "the earlier cells take too long to run again")

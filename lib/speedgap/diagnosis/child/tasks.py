@@ -15,7 +15,7 @@ from speedgap.diagnosis.child.clock import clock
 from speedgap.diagnosis.child.imports import when_imported
 from speedgap.diagnosis.child.inspection import Inspector
 from speedgap.diagnosis.child.state import take_snapshot
-from speedgap.diagnosis.records import END, Event, Loop, Observation, Plan, Sample, Site
+from speedgap.diagnosis.records import END, Event, Loop, Observation, Op, Plan, Sample, Site
 from speedgap.diagnosis.steps import BACKWARD, OPTIMIZER, find_chain, planned_passes, steady_seconds
 from speedgap.patching import wrap
 
@@ -48,13 +48,21 @@ class Task:
 
     def on_beat(self) -> None:
         """Called now and then from another thread."""
+        if loops.left and clock.now() > self.run.seconds + _TAIL_SECONDS:
+            self.stop()
+
+    def leave_loops(self) -> None:
+        """Unlike ending the process, this lets the rest of the script be tested or counted too."""
+        self.run.seconds = clock.now()
+        loops.left += [loop for loop in loops.loops if loop.site.place in self.plan.loops]
 
     def on_end(self) -> None:
-        self.run.seconds, self.run.finished = clock.now(), True
+        if not loops.left:
+            self.run.seconds, self.run.finished = clock.now(), True
 
     def result(self) -> Observation:
         self.run.seconds = self.run.seconds or clock.now()
-        self.run.ops, self.run.events = list(self.inspector.ops.values()), list(self.events.values())
+        self.run.events = list(self.events.values())
         self.run.inspecting = self.inspector.is_open
         self.run.frameworks = tuple(name for name in FRAMEWORKS if name in sys.modules)
         return self.run
@@ -94,6 +102,7 @@ class Watch(Task):
             for hook in cause.hooks:
                 self.hook(cause.id, *hook)
         self.chain: list[Loop] = []
+        self.ops_by_loop: dict[Site, dict[Any, Op]] = {}
         self.next_look, self.next_window, self.window_start = 0.0, 0.0, 0.0
         sys.setswitchinterval(_SWITCH_SECONDS)
         threading.Thread(target=self.sample, daemon=True).start()
@@ -167,6 +176,7 @@ class Watch(Task):
 
     def open_window(self) -> None:
         clock.hold(1)
+        self.inspector.ops = self.ops_by_loop.setdefault(self.chain[-1].site, {})
         for framework in FRAMEWORKS:
             if framework in sys.modules:
                 self.inspector.watch(framework)
@@ -175,11 +185,11 @@ class Watch(Task):
 
     def end_step(self, close: bool) -> None:
         self.chain[-1].inspected += 1
-        self.run.inspected_steps += 1
         if close:
             if perf_counter() - self.window_start > _LONGEST_WINDOW_SECONDS / 4:
                 self.next_window = float("inf")
             self.inspector.close()
+            self.chain[-1].ops = list(self.inspector.ops.values())
             clock.hold(-1)
 
 
@@ -202,17 +212,10 @@ class Trial(Task):
         cut = self.plan.cut or float("inf")
         self.next_snapshot = int(min(2 ** loop.passes.bit_length(), cut))
         if loop.passes >= cut:
-            # Leaving the loops, rather than the process, lets the rest of the script test the patch too.
-            self.run.seconds = clock.now()
-            loops.left += [other for other in loops.loops if other.site.place in self.plan.loops]
-
-    def on_beat(self) -> None:
-        if loops.left and clock.now() > self.run.seconds + _TAIL_SECONDS:
-            self.stop()
+            self.leave_loops()
 
     def on_end(self) -> None:
-        if not loops.left:
-            super().on_end()
+        super().on_end()
         self.snapshot(END)
 
     def snapshot(self, passes: int) -> None:
@@ -236,9 +239,13 @@ class Count(Task):
         self.inspector.watch(framework)
 
     def on_pass(self, loop: Loop) -> None:
-        if loop.site.place in self.plan.loops[-1:] and loop.passes >= 2 and self.is_here():
-            if clock.now() - loop.timed[0][1] > self.plan.seconds:
-                self.stop()
+        is_step = loop.site.place in self.plan.loops[-1:] and self.is_here() and not loops.left
+        if is_step and loop.passes >= 2 and clock.now() - loop.timed[0][1] > self.plan.seconds:
+            self.leave_loops()
+
+    def result(self) -> Observation:
+        self.run.ops = list(self.inspector.ops.values())
+        return super().result()
 
 
 TASKS = {"watch": Watch, "trial": Trial, "count": Count}

@@ -1,0 +1,59 @@
+"""The `%%speedgap` cell magic."""
+
+import os
+import sys
+from dataclasses import replace
+from typing import Any
+
+from speedgap.diagnosis import notebook, session
+from speedgap.diagnosis.diagnose import Progress, diagnose
+from speedgap.diagnosis.program import Program
+from speedgap.diagnosis.records import CannotDiagnose
+from speedgap.diagnosis.results import Diagnosis
+
+
+def register(shell: Any) -> None:
+    from IPython.core.error import UsageError
+    from IPython.display import Pretty, display
+
+    def speedgap(line: str, cell: str) -> None:
+        """Diagnose this cell in other processes, then run it once as usual. `--no-fix` tries no fixes."""
+        if line.split() not in ([], ["--no-fix"]):
+            raise UsageError(f"%%speedgap takes only --no-fix, not {line!r}")
+        shown = display(Pretty("Starting"), display_id=True)
+        try:
+            shown.update(_diagnose(shell, cell, not line.split(), lambda text: shown.update(Pretty(text))))
+        except CannotDiagnose as error:
+            shown.update(Pretty(f"speedgap: {error}"))
+        result = shell.run_cell(cell)
+        if not result.success:
+            raise UsageError("the cell failed")
+
+    shell.register_magic_function(speedgap, "cell")
+
+
+def _diagnose(shell: Any, cell: str, fix: bool, progress: Progress) -> Diagnosis:
+    """Running the earlier cells again lets a fix reach into them. Failing that, their variables are copied."""
+
+    def tell(text: str) -> None:
+        print(text, file=sys.stderr)
+
+    history = list(enumerate(shell.history_manager.input_hist_raw))[1:]
+    if history and history[-1][1].strip().endswith(cell.strip()):
+        history.pop()
+    earlier = [
+        (number, text) for number, text in history if notebook.is_python(notebook.cell_as_python(text))
+    ]
+    this = (len(history) + 1, f"%%speedgap\n{cell.rstrip()}")
+    if not notebook.is_python(python := notebook.cell_as_python(this[1])):
+        raise CannotDiagnose("this cell is not valid Python")
+    program = Program(os.path.join(os.getcwd(), "notebook.ipynb"), cells=[*earlier, this], live=True)
+    try:
+        return diagnose(program, fix=fix, tell=tell, progress=progress)
+    except CannotDiagnose:
+        program = Program(
+            program.script, cells=[this], live=True, state=session.capture(shell.user_ns, python)
+        )
+    report = diagnose(program, fix=fix, progress=progress)
+    note = "The earlier cells could not be run again, so their variables were copied, and fixes are for this cell only."
+    return replace(report, notes=[*report.notes, note])
