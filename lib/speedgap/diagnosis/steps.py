@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 
 from speedgap.diagnosis.records import Loop, Observation, Sample, Stack
 
-OPTIMIZER = ("Optimizer.profile_hook_step", "apply_gradients", "BaseOptimizer.apply", "Trainer.fit")
+OPTIMIZER = ("Optimizer.profile_hook_step", "apply_gradients", "BaseOptimizer.apply", "Trainer.fit", "Model.fit", "train_on_batch")
 BACKWARD = ("_engine_run_backward", "GradientTape.gradient")
 MODEL = ("Module._call_impl", "Layer.__call__")
 # Stands for the steps to come where a loop does not tell its length, so that only steady steps count.

@@ -50,7 +50,7 @@ def detect(seen: Evidence) -> Suspect | None:
     count = seen.per_step(op.calls for op in ops or seen.ops)
     if ops:
         samples = [
-            s for s in stepping if seen.is_array_work(s) and not s.within("speedgap.engine", "_dynamo")
+            s for s in stepping if seen.is_array_work(s) and not s.within("speedgap.engine", "_TorchDynamoContext")
         ]
         cost = share(samples) - seen.op_share([op for op in ops if not _is_small(op)])
         if seen.run.whole_steps:
@@ -149,6 +149,6 @@ CAUSE = Cause(
             "Optimizer.__init__",
             lambda self, *_, **__: ("optimizer", type(self).__name__),
         ),
-        ("keras.src.trainers.trainer", "Trainer.compile", lambda *_, **__: ("compile",)),
+        ("keras.src.models.model", "Model.compile", lambda *_, **__: ("compile",)),
     ],
 )

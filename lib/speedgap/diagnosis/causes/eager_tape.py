@@ -82,8 +82,8 @@ CAUSE = Cause(
             lambda run_eagerly: ("forced",) if run_eagerly else None,
         ),
         (
-            "keras.src.trainers.trainer",
-            "Trainer.compile",
+            "keras.src.models.model",
+            "Model.compile",
             lambda *_, **k: ("forced",) if k.get("run_eagerly") else None,
         ),
     ],

@@ -15,10 +15,7 @@ from speedgap.diagnosis.source import (
 
 _TWINS = {"predict": "predict_on_batch", "fit": "train_on_batch", "evaluate": "test_on_batch"}
 _FEWEST_CALLS = 4
-_TRAINERS = {
-    "keras.src.backend.tensorflow.trainer": "TensorFlowTrainer",
-    "tf_keras.src.engine.training": "Model",
-}
+_MODULES = ("keras.src.models.model", "tf_keras.src.engine.training")
 
 
 def _rows(method: str, _: Any, x: Any = None, *args: Any, **options: Any) -> Any:
@@ -77,9 +74,5 @@ CAUSE = Cause(
     detect,
     "Use `model.predict_on_batch(x)` or `model(x, training=False)`, and `train_on_batch` in place of `fit`.",
     order=10,
-    hooks=[
-        (module, f"{cls}.{name}", partial(_rows, name))
-        for module, cls in _TRAINERS.items()
-        for name in _TWINS
-    ],
+    hooks=[(module, f"Model.{name}", partial(_rows, name)) for module in _MODULES for name in _TWINS],
 )

@@ -15,13 +15,15 @@ from speedgap.diagnosis.child.clock import clock
 from speedgap.diagnosis.child.imports import when_imported
 from speedgap.diagnosis.child.inspection import Inspector
 from speedgap.diagnosis.child.state import take_snapshot
+from speedgap.diagnosis.containment import kernel
 from speedgap.diagnosis.records import END, Event, Loop, Observation, Op, Plan, Sample, Site
 from speedgap.diagnosis.steps import BACKWARD, OPTIMIZER, find_chain, planned_passes, steady_seconds
 from speedgap.patching import wrap
 
 FRAMEWORKS = ("torch", "tensorflow", "numpy")
-_SAMPLE_SECONDS, _SWITCH_SECONDS = 0.003, 1e-4
+_SAMPLE_SECONDS, _SWITCH_SECONDS = 0.003, 1e-6
 _FIRST_LOOK_SECONDS, _WINDOW_SECONDS, _LONGEST_WINDOW_SECONDS = 0.02, 0.05, 4.0
+_SET_TIMER_SLACK = 29
 _MOST_EVENTS, _TAIL_SECONDS = 2000, 3.0
 
 
@@ -104,7 +106,6 @@ class Watch(Task):
         self.chain: list[Loop] = []
         self.ops_by_loop: dict[Site, dict[Any, Op]] = {}
         self.next_look, self.next_window, self.window_start = 0.0, 0.0, 0.0
-        sys.setswitchinterval(_SWITCH_SECONDS)
         threading.Thread(target=self.sample, daemon=True).start()
 
     def inspects_in_passing(self) -> bool:
@@ -112,6 +113,10 @@ class Watch(Task):
 
     def sample(self) -> None:
         """From a thread, which sees the very instruction that waits for a kernel; a signal would come later."""
+        # The interpreter must be taken at once, or samples would gather where PyTorch next lets go of it.
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        with suppress(AttributeError, OSError):
+            kernel.call("prctl", _SET_TIMER_SLACK, 1, 0, 0, 0)
         main, latest = threading.main_thread().ident or 0, 0.0
         shared: dict[Any, Any] = {}
         callees: dict[Site, str] = {}
