@@ -1,8 +1,11 @@
+import operator
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy import dot as imported_dot
 from torch import nn
 from torch.nn import functional as F
 
@@ -77,7 +80,7 @@ def test_nothing_is_a_silent_zero(tf):
     assert count_work(lambda: torch.fft.fft(x)).uncounted == ("_fft_r2c",)
     assert "mm" in count_work(lambda: x.to_sparse() @ x).uncounted
     assert count_work(lambda: tf.linalg.inv(tf.eye(3))).uncounted[-1] == "MatrixInverse"
-    unseen = count_work(lambda: np.eye(3) @ np.eye(3))
+    unseen = count_work(lambda: np.eye(3) + 1)
     assert "NumPy" in unseen.uncounted[0] and "At least" in repr(unseen)
     assert "unknown" in repr(compare_work({"torch": count_work(lambda: x @ x), "numpy": unseen}))
 
@@ -93,3 +96,28 @@ def test_shapes_dtypes_and_the_side_by_side_view():
         48,
     )
     assert "2.00×" in repr(compare_work({"once": once, "twice": twice}))
+
+
+@given(sizes, sizes, sizes, sizes)
+def test_numpy_products_however_they_are_spelt(b, m, k, n):
+    x, y = np.ones((b, m, k)), np.ones((k, n))
+    calls = [
+        lambda: x @ y,
+        lambda: x.tolist() @ y,
+        lambda: x.dot(y),
+        lambda: np.matmul(x, y),
+        lambda: imported_dot(x, y),
+        lambda: np.tensordot(x, y, 1),
+        lambda: np.einsum("...k,kn->...n", x, y, optimize=True),
+    ]
+    assert [count_work(call).matrix_flops for call in calls] == [2 * b * m * k * n] * len(calls)
+
+
+def test_numpy_is_left_as_it_was():
+    x, before = np.arange(4.0).reshape(2, 2), (np.matmul, imported_dot, np.ndarray.__matmul__, np.ndarray.dot)
+    with pytest.raises(ValueError, match="mismatch"):
+        count_work(lambda: x @ np.ones(3))
+    assert before == (np.matmul, imported_dot, np.ndarray.__matmul__, np.ndarray.dot)
+    assert count_work(lambda: operator.imatmul(x, np.eye(2) * 2)).flops == 16
+    assert (x @ x).tolist() == [[8, 12], [24, 44]]
+    assert count_work(lambda: np.linalg.inv(x)).uncounted == ("numpy.inv", "NumPy's elementwise arithmetic")

@@ -137,4 +137,6 @@ def compare_programs(
         equal, fair = not found, Ratio(ratio.estimate / work, ratio.low / work, ratio.high / work)
         if whole and not all(account and account.counted.finished for account in accounts):
             notes.append("The first steps were counted, and stand for the rest.")
-    return ScriptComparison(equal, work, "run" if whole else "step", found, ratio, fair, first, second, notes)
+    return ScriptComparison(
+        equal, work, "run" if whole else "step", found, ratio, fair, first, second, notes + runs.load_notes()
+    )

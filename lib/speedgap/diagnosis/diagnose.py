@@ -135,5 +135,5 @@ def diagnose(
             if e.lost and e.cause in rewrites
         ],
         runs.mode,
-        seen.run.notes,
+        [*seen.run.notes, *runs.load_notes()],
     )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from speedgap.diagnosis.program import Program
 from speedgap.diagnosis.records import Event, Loop, Observation, Op, Sample, Site, Stack
 from speedgap.diagnosis.source import Source
-from speedgap.diagnosis.steps import BACKWARD, OPTIMIZER, loops_around, pace_of
+from speedgap.diagnosis.steps import BACKWARD, OPTIMIZER, loops_around, pace_of, steady_passes
 
 K = TypeVar("K", bound=Hashable)
 # Below this, a pattern is not worth an edit.
@@ -43,8 +43,8 @@ class Evidence:
         self.ops = self.step.ops if self.step else []
         self._nests: dict[Stack, list[Loop]] = {}
         # Steady steps also stand for those that were inspected or never ran.
-        timed = self.step.timed if self.step else []
-        start, end = (timed[min(1, len(timed) - 2)][1], timed[-1][1]) if len(timed) > 1 else (0.0, 0.0)
+        timed = steady_passes(self.step) if self.step else [(0, 0.0)]
+        start, end = timed[0][1], timed[-1][1]
         steady = share(sample for sample in run.samples if start < sample.time <= end)
         stretch = 1 + (self.pace.seconds - run.seconds) / (steady or 1)
         weights = [s.seconds * (stretch if start < s.time <= end else 1) for s in run.samples]
@@ -102,8 +102,8 @@ class Evidence:
         return min(sampled, self.per_step(op.seconds * part(op) for op in ops) * steps / self.pace.seconds)
 
     @cached_property
-    def _tensor_sites(self) -> set[Site]:
-        return {op.stack[-1] for op in self.ops if op.stack}
+    def _tensor_lines(self) -> set[tuple[str, int]]:
+        return {op.stack[-1].place for op in self.ops if op.stack}
 
     def part_of(self, sample: Sample) -> str:
         if sample.within(*COMPILING):
@@ -124,4 +124,4 @@ class Evidence:
         # A sample lands on an operator only while native code has let go of the interpreter.
         named = sample.callee == "operator" or sample.callee.startswith(_LIBRARIES)
         called = any(frame.startswith(_LIBRARIES) for frame in sample.inside[-1:])
-        return named or called or sample.stack[-1] in self._tensor_sites
+        return named or called or sample.stack[-1].place in self._tensor_lines

@@ -19,6 +19,7 @@ import psutil
 import speedgap
 from speedgap.diagnosis.containment import UNAVAILABLE, VARIABLE, kernel
 from speedgap.diagnosis.records import CannotDiagnose, Failure, Observation, Plan
+from speedgap.timing.load import LoadMeter, is_busy
 
 # The script finds this very speedgap, and nothing else that lies beside it.
 _START = (
@@ -37,6 +38,17 @@ class Launcher:
         if self.mode not in ("overlay", "redirect"):
             raise CannotDiagnose(f"{VARIABLE} must be overlay or redirect, not {self.mode!r}")
         self.warned = ""
+        self.meter, self.children_seconds = LoadMeter(), self._children_seconds()
+
+    @staticmethod
+    def _children_seconds() -> float:
+        return sum(os.times()[2:4])
+
+    def load_notes(self) -> list[str]:
+        ours = (self._children_seconds() - self.children_seconds) / (time.monotonic() - self.meter.started)
+        load, cores = self.meter.other_load() - ours, len(self.meter.cores)
+        note = f"The machine was busy: other programs used {load:.1f} cores. Rerun when it is idle."
+        return [note] if is_busy(load, cores, cores) else []
 
     def warn(self) -> None:
         beyond = "Network calls, and what servers do for the script, are not contained"

@@ -49,7 +49,7 @@ class Loop:
     passes: int = 0
     entries: int = 0
     length: int = 0  # of the latest entry, where the iterable tells
-    timed: list[tuple[int, float]] = field(default_factory=list)  # passes before each one, and its start
+    timed: list[tuple[int, float]] = field(default_factory=list)  # timed passes before each, and its start
     inspected: int = 0  # passes that ran under inspection, which is off the clock
     in_library: bool = False  # such as Keras's `fit`, whose site is the user's call
     open: bool = False

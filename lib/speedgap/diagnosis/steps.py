@@ -7,7 +7,14 @@ from itertools import pairwise, takewhile
 
 from speedgap.diagnosis.records import Loop, Observation, Sample, Stack
 
-OPTIMIZER = ("Optimizer.profile_hook_step", "apply_gradients", "BaseOptimizer.apply", "Trainer.fit", "Model.fit", "train_on_batch")
+OPTIMIZER = (
+    "Optimizer.profile_hook_step",
+    "apply_gradients",
+    "BaseOptimizer.apply",
+    "Trainer.fit",
+    "Model.fit",
+    "train_on_batch",
+)
 BACKWARD = ("_engine_run_backward", "GradientTape.gradient")
 MODEL = ("Module._call_impl", "Layer.__call__")
 # Stands for the steps to come where a loop does not tell its length, so that only steady steps count.
@@ -85,13 +92,16 @@ def planned_passes(chain: Sequence[Loop]) -> float | None:
     return max(total, chain[-1].passes)
 
 
-def steady_seconds(loop: Loop, share: float = 1.0) -> float:
-    """The mean time of a pass over the last `share` of them, never counting the first, which warms up."""
-    timed = loop.timed[max(1, int(len(loop.timed) * (1 - share))) :]
-    if len(timed) < 2:
-        timed = loop.timed[-2:]
-    passes = timed[-1][0] - timed[0][0] - loop.inspected if timed else 0
-    return (timed[-1][1] - timed[0][1]) / passes if passes > 0 else 0.0
+def steady_passes(loop: Loop) -> list[tuple[int, float]]:
+    """The later half, which is past any warming up."""
+    later = loop.timed[len(loop.timed) // 2 :]
+    return later if later and later[0][0] < later[-1][0] else loop.timed
+
+
+def steady_seconds(loop: Loop) -> float:
+    timed = steady_passes(loop)
+    passes = timed[-1][0] - timed[0][0] if timed else 0
+    return (timed[-1][1] - timed[0][1]) / passes if passes else 0.0
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class Trials:
                 "it was slower" if run.failure.kind == "hang" else f"it failed: {run.failure.message[:160]}"
             )
             return
-        remaining = (self.planned - marked[0].passes) * steady_seconds(marked[0], 0.5) if was_cut else 0.0
+        remaining = (self.planned - marked[0].passes) * steady_seconds(marked[0]) if was_cut else 0.0
         entrant.runs = [*entrant.runs, run][:2]
         entrant.seconds.append(run.seconds + max(remaining, 0.0))
 

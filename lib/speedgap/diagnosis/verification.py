@@ -94,7 +94,7 @@ def verify(run: Observation, first: Observation, second: Observation) -> Verdict
         name, error = max(errors, key=lambda pair: pair[1], default=("", 0.0))
         weights = max((error for name, error in errors if name.startswith(WEIGHTS)), default=0.0)
         late = passes == END or passes > _STRICT_PASSES
-        gradual = _ROUNDING < drift and weights <= _STEEPEST_GROWTH * drift and math.isfinite(error)
+        gradual = drift > _ROUNDING and weights <= _STEEPEST_GROWTH * drift and math.isfinite(error)
         amplified = late and gradual and agreed > 0 and weights > _LIMIT / 100
         if error > (_LIMIT / 10 if passes == 1 else _LIMIT) and not amplified and not fault:
             fault = f"{name} changed " + ("by the end" if passes == END else f"within {passes:,} steps")

@@ -33,10 +33,8 @@ _WORTH_COMPILING_SECONDS = 2
 
 def _is_small(op: Op) -> bool:
     elements = max(map(math.prod, (op.output, *op.shapes)))
-    return (
-        op.kind == "movement"
-        and op.seconds < op.calls * 10e-6
-        or (elements <= _SMALL_ELEMENTS and (op.flops or 0) <= _SMALL_FLOPS)
+    return (op.kind == "movement" and op.seconds < op.calls * 10e-6) or (
+        elements <= _SMALL_ELEMENTS and (op.flops or 0) <= _SMALL_FLOPS
     )
 
 
@@ -50,7 +48,9 @@ def detect(seen: Evidence) -> Suspect | None:
     count = seen.per_step(op.calls for op in ops or seen.ops)
     if ops:
         samples = [
-            s for s in stepping if seen.is_array_work(s) and not s.within("speedgap.engine", "_TorchDynamoContext")
+            s
+            for s in stepping
+            if seen.is_array_work(s) and not s.within("speedgap.engine", "_TorchDynamoContext")
         ]
         cost = share(samples) - seen.op_share([op for op in ops if not _is_small(op)])
         if seen.run.whole_steps:

@@ -82,8 +82,8 @@ def _leave(loop: Loop) -> None:
 
 def _begin_pass(loop: Loop, index: int = -1) -> bool:
     timed = loop.timed
-    timed.append((loop.passes, clock.now()))
     on_pass(loop)
+    timed.append((loop.passes - loop.inspected, clock.now()))
     if left and any(loop is other for other in left):
         return False
     loop.passes += 1

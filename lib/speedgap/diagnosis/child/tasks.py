@@ -145,11 +145,11 @@ class Watch(Task):
         if self.inspector.is_open and self.is_here():
             spent = perf_counter() - self.window_start
             if loop is self.chain[-1]:
-                self.end_step(close=spent > _WINDOW_SECONDS)
+                self.end_step(close=spent > _WINDOW_SECONDS or loop.inspected >= loop.passes // 8)
             elif spent > _LONGEST_WINDOW_SECONDS:
                 self.run.whole_steps = False
                 self.end_step(close=True)
-        elif not clock.holds and loop.timed[-1][1] >= self.next_look and self.is_here():
+        elif not clock.holds and clock.now() >= self.next_look and self.is_here():
             self.look()
         elif self.chain and loop is self.chain[-1] and loop.passes and not clock.holds and self.is_here():
             if self.plan.inspect and clock.now() >= self.next_window:
