@@ -38,9 +38,10 @@ def _reported(interrupted: str = "", *expected: type[Exception]) -> Iterator[Non
     # Being told to stop must also stop our children, which run in sessions of their own.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.default_int_handler)
+    errors = (ValueError, OSError, *expected)
     try:
         yield
-    except (ValueError, OSError, *expected) as error:
+    except errors as error:
         typer.echo(f"speedgap: {error}", err=True)
         raise typer.Exit(2) from None
     except KeyboardInterrupt:

@@ -17,7 +17,7 @@ def register(shell: Any) -> None:
     from IPython.display import Pretty, display
 
     def speedgap(line: str, cell: str) -> None:
-        """Diagnose this cell in other processes, then run it once as usual. `--no-fix` tries no fixes."""
+        """Diagnose this cell in other processes, then run it once. It takes `--no-fix`."""
         if line.split() not in ([], ["--no-fix"]):
             raise UsageError(f"%%speedgap takes only --no-fix, not {line!r}")
         shown = display(Pretty("Starting"), display_id=True)
@@ -33,7 +33,7 @@ def register(shell: Any) -> None:
 
 
 def _diagnose(shell: Any, cell: str, fix: bool, progress: Progress) -> Diagnosis:
-    """Running the earlier cells again lets a fix reach into them. Failing that, their variables are copied."""
+    """Rerunning the earlier cells lets a fix reach into them. Failing that, their variables are copied."""
 
     def tell(text: str) -> None:
         print(text, file=sys.stderr)
@@ -55,5 +55,5 @@ def _diagnose(shell: Any, cell: str, fix: bool, progress: Progress) -> Diagnosis
             program.script, cells=[this], live=True, state=session.capture(shell.user_ns, python)
         )
     report = diagnose(program, fix=fix, progress=progress)
-    note = "The earlier cells could not be run again, so their variables were copied, and fixes are for this cell only."
+    note = "The earlier cells' variables were copied, not made again, so fixes are for this cell only."
     return replace(report, notes=[*report.notes, note])

@@ -168,7 +168,8 @@ import keras
 from keras.layers import Conv2D, Conv2DTranspose, Cropping2D
 down = [Conv2D(n, k, 2, "same") for n, k in ((10, 5), (20, 3), (30, 3))]
 up = [Conv2DTranspose(n, k, 2, "same") for n, k in ((20, 3), (10, 3), (1, 5))]
-model = keras.Sequential([*down, up[0], Cropping2D(((0, 0), (0, 1))), up[1], Cropping2D(((0, 0), (0, 1))), up[2]])
+trim = [Cropping2D(((0, 0), (0, 1))) for _ in range(2)]
+model = keras.Sequential([*down, up[0], trim[0], up[1], trim[1], up[2]])
 model.compile("adam", "mse")
 x = keras.ops.ones((4, 48, 42, 1)).numpy()
 model.fit(x, x, epochs=5, verbose=0)
@@ -195,7 +196,8 @@ def test_the_magic_runs_its_cell_once(write, earlier):
             "import gc, numpy as np\\nruns, x = [], np.ones(3)\\n1 / 0",
             {earlier!r}.replace("PID", str(os.getpid())),
             "def tidy():\\n    runs.append(gc.collect())",
-            "%%speedgap --no-fix\\nfor _ in range(20):\\n    x += 1\\n    tidy()\\nopen('log', 'a').write('.')",
+            "%%speedgap --no-fix\\nfor _ in range(20):\\n    x += 1\\n    tidy()\\n"
+            "open('log', 'a').write('.')",
         ]:
             shell.run_cell(cell, store_history=True)
         assert len(shell.user_ns["runs"]) == 20 and shell.user_ns["x"][0] == 21

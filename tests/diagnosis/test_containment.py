@@ -111,9 +111,9 @@ def test_native_writers(write, tmp_path, mode):
         pytest.skip("needs TensorFlow")
     if mode == "redirect":
         pytest.skip("the same redirection is tested without the kernel behind it")
-    names = "model.pt script.pt a.npy a.bin m.keras m.weights.h5 text ckpt/ckpt-1.index ckpt/checkpoint x.tfrecord"
-    for name in (*names.split(), "export/saved_model.pb"):
-        write(name, "precious" if name != "ckpt/checkpoint" else "")
+    names = "model.pt script.pt a.npy a.bin m.keras m.weights.h5 text ckpt/ckpt-1.index ckpt/checkpoint"
+    for name in (*names.split(), "x.tfrecord", "export/saved_model.pb"):
+        write(name, 'model_checkpoint_path: "ckpt-1"' if name == "ckpt/checkpoint" else "precious")
     with open("large.bin", "wb") as file:
         file.truncate(2**26 + 8)
     script = write(

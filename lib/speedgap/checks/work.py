@@ -109,7 +109,7 @@ def watch(
 
 
 def count_work(call: Callable[[], object]) -> Work:
-    """Run `call` once, with compiled functions run eagerly, and count what PyTorch, TensorFlow and NumPy do."""
+    """Run `call` once, compiled functions eagerly, and count what PyTorch, TensorFlow and NumPy do."""
     if not callable(call):
         raise TypeError(f"count_work needs a callable without arguments, got a {type(call).__name__}")
     seen: Counter[Operation] = Counter()

@@ -69,8 +69,10 @@ def _slots(cls: type) -> list[int]:
 
 def _set_array_methods(methods: dict[str, Any], slots: list[int]) -> None:
     gc.get_referents(vars(np.ndarray))[0].update(methods)
-    address = (ctypes.c_void_p * (_ARITHMETIC_OFFSET + 1)).from_address(id(np.ndarray))[_ARITHMETIC_OFFSET]
-    table = (ctypes.c_void_p * _ARITHMETIC_SLOTS).from_address(address)
+    address: Any = (ctypes.c_void_p * (_ARITHMETIC_OFFSET + 1)).from_address(id(np.ndarray))[
+        _ARITHMETIC_OFFSET
+    ]
+    table: Any = (ctypes.c_void_p * _ARITHMETIC_SLOTS).from_address(address)
     if table[-2:] != _slots(np.ndarray):
         raise RuntimeError("NumPy's @ cannot be counted on this build of Python")
     table[-2:] = slots
@@ -102,7 +104,10 @@ def watch(report: Callable[[Operation], None]) -> Iterator[None]:
 
         return stand_in
 
-    homes = [(np, _FORMULAS), (np.linalg, dict.fromkeys(_SOLVERS.split(), _unknown))]
+    homes: list[tuple[Any, dict[str, Any]]] = [
+        (np, _FORMULAS),
+        (np.linalg, dict.fromkeys(_SOLVERS.split(), _unknown)),
+    ]
     swaps = [
         (getattr(home, name), counted(name, formula, getattr(home, name)))
         for home, formulas in homes

@@ -47,7 +47,7 @@ class ScriptComparison(Report):
         counts = []
         if self.work_ratio and a.matrix_flops and b.matrix_flops:
             counts.append(
-                f"Over {scope}, {a.script} does {significant(self.work_ratio)}× the products and convolutions of "
+                f"Over {scope}, {a.script} does {significant(self.work_ratio)}× the matrix work of "
                 f"{b.script}: {quantity(a.matrix_flops, 'FLOP')} against {quantity(b.matrix_flops, 'FLOP')}."
             )
         yield Section(title[self.equal_work], [*counts, *self.differences, *self.notes])

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import Any
 
 from speedgap.diagnosis.causes import Suspect, all_causes
 from speedgap.diagnosis.evidence import THRESHOLD, Evidence, ranked, share, sites
@@ -33,7 +34,7 @@ def watch(program: Program, runs: Launcher, inspect: bool = True, seconds: float
     if not run.finished:
         latest = [sample for sample in seen.samples if sample.time > run.seconds - seconds / 2]
         endless = latest and not all(loop.length for loop in seen.loops(latest[-1].stack))
-        working = [sample for sample in latest if sample.callee != "operator" and seen.is_array_work(sample)]
+        working = [sample for sample in latest if seen.is_array_work(sample)]
         lasting = any(loop.timed[-1][1] > run.seconds - seconds / 2 and loop.ops for loop in seen.pace.chain)
         if endless and not lasting and share(working) < share(latest) / 100:
             raise program.explain(
@@ -57,7 +58,7 @@ def find_causes(seen: Evidence, trials: Trials | None) -> list[tuple[Finding, Su
         if cost >= threshold and cost * seen.pace.seconds >= _SHORTEST_FINDING_SECONDS:
             seen.claim(suspect.samples)
             seen.found.append(cause.id)
-            facts = {
+            facts: dict[str, Any] = {
                 "cause": cause.id,
                 "share": min(cost, 1.0),
                 "evidence": suspect.evidence,
@@ -88,7 +89,7 @@ def _step(seen: Evidence, floor: bool) -> Step | None:
 
 
 def time_by_part(seen: Evidence, whole: bool = True) -> dict[str, float]:
-    samples = (sample for sample in seen.all_samples if whole or seen.inside(seen.step, sample.stack))
+    samples = seen.all_samples if whole else seen.steady
     return ranked((seen.part_of(sample), sample.seconds) for sample in samples)
 
 

@@ -1,10 +1,10 @@
 """What one script computes, in terms that every framework shares, and how two such accounts differ."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from speedgap.diagnosis.evidence import Evidence
 from speedgap.diagnosis.records import Loop, Observation, Op, Stack
@@ -14,7 +14,8 @@ from speedgap.display import quantity
 # Frameworks skip different gradients of the first layer, so counts this close are equal.
 TOLERANCE = 1.1
 _HEAVY = re.compile(
-    r"mm$|matmul|conv|fft|linalg_|matrix|svd|cholesky|rnn|lstm|gru|attention|cdist|trilinear|PartitionedCall|^numpy",
+    r"mm$|matmul|conv|fft|linalg_|matrix|svd|cholesky|rnn|lstm|gru|attention|cdist|trilinear"
+    r"|PartitionedCall|^numpy",
     re.IGNORECASE,
 )
 
@@ -26,7 +27,7 @@ def _input(model: Any, *args: Any, **options: Any) -> Any:
     return (shape, is_integer) if shape and None not in shape else None
 
 
-HOOKS = [
+HOOKS: list[tuple[str, str, str, Callable[..., Any]]] = [
     ("input", "torch.nn.modules.module", "Module.__call__", _input),
     ("input", "keras.src.layers.layer", "Layer.__call__", _input),
     ("input", "tf_keras.src.engine.base_layer", "Layer.__call__", _input),
@@ -34,6 +35,12 @@ HOOKS = [
     ("update", "keras.src.optimizers.base_optimizer", "BaseOptimizer.apply", lambda *_, **__: True),
     ("update", "tf_keras.src.optimizers.optimizer", "Optimizer.apply_gradients", lambda *_, **__: True),
 ]
+
+
+class Input(NamedTuple):
+    batch: int
+    sizes: tuple[int, ...]  # the others
+    is_sequence: bool
 
 
 @dataclass
@@ -103,8 +110,7 @@ class Account:
         return self.updates_a_step * chain[-1].passes / chain[0].passes
 
     @cached_property
-    def batch_and_rest(self) -> tuple[int, tuple[int, ...], bool]:
-        """The first input's batch, its other sizes, and whether it is a sequence."""
+    def input(self) -> Input:
         first = self.products[0]
         inputs = [e.detail for e in self.counted.events if e.name == "input" and self._in_step(e.stack)]
         shape, is_integer = inputs[0] if inputs else (first.shapes[first.name == "addmm"], False)
@@ -113,8 +119,8 @@ class Account:
         is_sequence = len(shape) + is_integer == 3
         axis = int(is_sequence and shape[0] not in rows and shape[1] in rows)
         if len(shape) == 1 and not is_integer:
-            return 1, shape, False
-        return shape[axis], shape[:axis] + shape[axis + 1 :], is_sequence
+            return Input(1, shape, False)
+        return Input(shape[axis], shape[:axis] + shape[axis + 1 :], is_sequence)
 
     @property
     def has_model(self) -> bool:
@@ -134,60 +140,61 @@ def differ(a: float, b: float) -> bool:
     return not 1 / TOLERANCE <= a / b <= TOLERANCE
 
 
-def differences(a: Account, b: Account) -> Iterator[str]:
-    def both(kind: str, ours: object, theirs: object, what: str = "") -> str:
-        ours, theirs = (
-            f"{x:,.4g}" if isinstance(x, float) and x < 1e4 else f"{x:,.0f}" if isinstance(x, float) else x
-            for x in (ours, theirs)
-        )
-        return f"{kind}: {what}{ours} in {a.name}, {theirs} in {b.name}"
+def _both(kind: str, what: str, a: Account, ours: Any, b: Account, theirs: Any) -> str:
+    ours, theirs = (f"{round(x, 2):,.10g}" if isinstance(x, float) else x for x in (ours, theirs))
+    return f"{kind}: {what}{ours} in {a.name}, {theirs} in {b.name}"
 
-    (batch_a, rest_a, sequence_a), (batch_b, rest_b, sequence_b) = a.batch_and_rest, b.batch_and_rest
-    explained = False
+
+def _same_batch(a: Account, b: Account) -> bool:
+    """NumPy code often keeps the samples in columns, on the right of each product."""
+    sizes_a, sizes_b = ({n for shape in side.products[0].shapes for n in shape} for side in (a, b))
+    swapped = a.input.batch in sizes_b and b.input.batch in sizes_a and not (a.has_model and b.has_model)
+    return a.input.batch == b.input.batch or swapped
+
+
+def _in_shape(a: Account, b: Account) -> Iterator[str]:
     if a.strides and b.strides:
         same_depth = len(a.strides) == len(b.strides)
         if a.strides[0] != b.strides[0] or (same_depth and sorted(a.strides) != sorted(b.strides)):
-            explained = True
-            yield both("stride", a.strides, b.strides, "the convolutions have strides ")
-    # NumPy code often keeps the samples in columns, on the right of each product.
-    sizes_a, sizes_b = ({n for shape in side.products[0].shapes for n in shape} for side in (a, b))
-    same_batch = batch_a == batch_b or (
-        batch_a in sizes_b and batch_b in sizes_a and not (a.has_model and b.has_model)
-    )
-    if not same_batch:
-        yield both("batch size", batch_a, batch_b)
-    if len(rest_a) == len(rest_b) and sorted(rest_a) != sorted(rest_b) and a.has_model and b.has_model:
-        explained = True
-        if sequence_a and sequence_b and rest_a[1:] == rest_b[1:]:
-            yield both("sequence length", rest_a[0], rest_b[0])
+            yield _both("stride", "the convolutions have strides ", a, a.strides, b, b.strides)
+    ours, theirs = a.input.sizes, b.input.sizes
+    if len(ours) == len(theirs) and sorted(ours) != sorted(theirs) and a.has_model and b.has_model:
+        if a.input.is_sequence and b.input.is_sequence and ours[1:] == theirs[1:]:
+            yield _both("sequence length", "", a, ours[0], b, theirs[0])
         else:
-            kind = "input size or sequence length" if sequence_a else "input size"
-            yield both(kind, *("×".join(map(str, rest)) for rest in (rest_a, rest_b)))  # type: ignore[call-arg]
-    for kind in ("dtype", "device"):
-        if getattr(a.heaviest, kind) != getattr(b.heaviest, kind):
-            yield both(kind, getattr(a.heaviest, kind), getattr(b.heaviest, kind))
-    samples_a, samples_b = (
-        side.updates_a_step * (1 if same_batch else side.batch_and_rest[0]) for side in (a, b)
-    )
-    each_a, each_b = a.flops(False) / samples_a, b.flops(False) / samples_b
+            kind = "input size or sequence length" if a.input.is_sequence else "input size"
+            yield _both(kind, "", a, "×".join(map(str, ours)), b, "×".join(map(str, theirs)))
+
+
+def _in_updates(a: Account, b: Account, batches: float) -> Iterator[str]:
+    """`batches` is A's batch size over B's. More updates on smaller batches are that difference alone."""
     if a.updates and b.updates:
-        seen_a, seen_b = a.updates * samples_a / a.updates_a_step, b.updates * samples_b / b.updates_a_step
-        if (
-            differ(a.updates, b.updates)
-            and differ(seen_a, seen_b)
-            and differ(a.flops(False) * (a.seen.pace.steps or 1), b.flops(False) * (b.seen.pace.steps or 1))
-        ):
+        flops = [side.flops(False) * (side.seen.pace.steps or 1) for side in (a, b)]
+        if differ(a.updates, b.updates) and differ(a.updates * batches, b.updates) and differ(*flops):
             if a.iterations and a.iterations == b.iterations:
-                yield both("updates per iteration", a.updates / a.iterations, b.updates / a.iterations)
-            else:
-                yield both(
-                    "number of updates", float(a.updates), float(b.updates), "the steps or epochs add up to "
+                yield _both(
+                    "updates per iteration", "", a, a.updates / a.iterations, b, b.updates / a.iterations
                 )
-    elif a.seen.step and b.seen.step and not (a.updates or b.updates):
-        if differ(a.updates_an_iteration, b.updates_an_iteration) and same_batch:
-            yield both("updates per iteration", a.updates_an_iteration, b.updates_an_iteration)
-    if differ(each_a, each_b) and differ(a.flops(False), b.flops(False)) and not explained:
+            else:
+                yield _both("number of updates", "the steps or epochs add up to ", a, a.updates, b, b.updates)
+    elif (
+        not (a.updates or b.updates)
+        and batches == 1
+        and differ(a.updates_an_iteration, b.updates_an_iteration)
+    ):
+        yield _both("updates per iteration", "", a, a.updates_an_iteration, b, b.updates_an_iteration)
+
+
+def differences(a: Account, b: Account) -> Iterator[str]:
+    yield from (shapes := list(_in_shape(a, b)))
+    batches = 1 if _same_batch(a, b) else a.input.batch / b.input.batch
+    if batches != 1:
+        yield _both("batch size", "", a, a.input.batch, b, b.input.batch)
+    for kind in ("dtype", "device"):
+        if (ours := getattr(a.heaviest, kind)) != (theirs := getattr(b.heaviest, kind)):
+            yield _both(kind, "", a, ours, b, theirs)
+    yield from _in_updates(a, b, batches)
+    ours, theirs = (side.flops(False) / side.updates_a_step for side in (a, b))
+    if differ(ours, theirs * batches) and differ(a.flops(False), b.flops(False)) and not shapes:
         what = "layer sizes, depth or sequence length differ, so that an update takes "
-        yield both(
-            "model", *(quantity(side.flops(False) / side.updates_a_step, "FLOP") for side in (a, b)), what
-        )  # type: ignore
+        yield _both("model", what, a, quantity(ours, "FLOP"), b, quantity(theirs, "FLOP"))

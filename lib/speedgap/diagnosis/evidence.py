@@ -50,6 +50,7 @@ class Evidence:
         weights = [s.seconds * (stretch if start < s.time <= end else 1) for s in run.samples]
         total = sum(weights) or 1
         self.all_samples = [s._replace(seconds=w / total) for s, w in zip(run.samples, weights, strict=True)]
+        self.steady = [sample for sample in self.all_samples if start < sample.time <= end]
         self.samples = list(self.all_samples)  # those that no cause has claimed; `seconds` is now a share
         self.found: list[str] = []
 

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 MARKER = "# %% speedgap cell "
 _MAGIC = re.compile(r"(\s*)(?:([\w, ]+?)\s*=\s*)?(!|%%?[a-zA-Z_]\w*|\?)\s*(.*)|(\s*)[\w.]+\?\??\s*")
@@ -82,7 +83,7 @@ def code_cells(document: str) -> list[tuple[int, str]]:
     return [(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]
 
 
-def _members(document: str, start: int) -> Iterator[tuple[object, int, int]]:
+def _members(document: str, start: int) -> Iterator[tuple[Any, int, int]]:
     """The key or index, start and end of each value in the JSON object or array that opens at `start`."""
     decoder, gap, index = json.JSONDecoder(), re.compile(r"[\s,:]*"), 0
     position = gap.match(document, start + 1).end()  # type: ignore[union-attr]
@@ -102,7 +103,7 @@ def with_sources(document: str, sources: dict[int, str]) -> str:
     for number, cell, _ in reversed(list(_members(document, cells))):
         if number in sources:
             start, end = next((a, b) for key, a, b in _members(document, cell) if key == "source")
-            old, source = document[start:end], sources[number]  # type: ignore[index]
+            old, source = document[start:end], sources[number]
             new = json.dumps(source, ensure_ascii=document.isascii())
             if layout := re.fullmatch(r"\[(\s*).*?(\s*)\]", old, re.DOTALL):
                 lines = [

@@ -48,7 +48,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _carry_over(original: str, before: str, after: str) -> str:
-    """Make the change from `before` to `after` in `original`, which has the same lines in its own spelling."""
+    """Make the change from `before` to `after` in `original`, which spells the same lines its own way."""
     kept, new = _lines(original), _lines(after)
     newline = "\r\n" if "\r\n" in original else "\n"
     lines: list[str] = []
@@ -58,11 +58,9 @@ def _carry_over(original: str, before: str, after: str) -> str:
 
 
 def _unified(name: str, old: bytes, new: bytes) -> str:
-    sides = (
-        [x.decode(errors="surrogateescape") for x in io.BytesIO(side).readlines()] for side in (old, new)
-    )
+    before, after = ([x.decode(errors="surrogateescape") for x in io.BytesIO(side)] for side in (old, new))
     end = "\t" if " " in name else ""  # tells git and patch where the name stops
-    lines = difflib.unified_diff(*sides, f"a/{name}{end}", f"b/{name}{end}")  # type: ignore[call-overload]
+    lines = difflib.unified_diff(before, after, f"a/{name}{end}", f"b/{name}{end}")
     return "".join(x if x.endswith("\n") else f"{x}\n\\ No newline at end of file\n" for x in lines)
 
 

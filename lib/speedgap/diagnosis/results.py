@@ -116,10 +116,11 @@ class Diagnosis(Report):
             yield "The run was cut short, and its length is unknown, so the figures are for its steady steps."
         if step := self.step:
             total = f" of {step.total:,.0f}" if step.total and not self.finished else ""
-            yield f"The step is the loop at {step.place}: {step.observed:,} passes{total}, {duration(step.seconds)} each."
+            passes = f"{step.observed:,} passes{total}, {duration(step.seconds)} each"
+            yield f"The step is the loop at {step.place}: {passes}."
             if step.floor_seconds:
                 yield (
-                    f"At this machine's best rate, its products and convolutions need {duration(step.floor_seconds)}: "
+                    f"At this machine's best rate, its matrix work needs {duration(step.floor_seconds)}: "
                     f"it is {significant(step.seconds / step.floor_seconds, 2)}× over that floor."
                 )
         else:

@@ -141,7 +141,7 @@ class Source:
         blocks = (block for _, block in ast.iter_fields(self.parent(statement)) if isinstance(block, list))
         return next(block for block in blocks if statement in block)
 
-    def top(self, node: ast.AST) -> ast.stmt:
+    def top(self, node: ast.AST) -> Any:
         return [node, *self.ancestors(node)][-2]
 
     def at(self, site: Site, kind: type[N]) -> N | None:

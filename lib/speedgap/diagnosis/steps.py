@@ -1,11 +1,11 @@
 """Finds the repeating step among a run's loops, and projects a run that was cut short."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from speedgap.diagnosis.records import Loop, Observation, Sample, Stack
+from speedgap.diagnosis.records import Loop, Observation, Sample, Site, Stack
 
 OPTIMIZER = (
     "Optimizer.profile_hook_step",
@@ -19,6 +19,7 @@ BACKWARD = ("_engine_run_backward", "GradientTape.gradient")
 MODEL = ("Module._call_impl", "Layer.__call__")
 # Stands for the steps to come where a loop does not tell its length, so that only steady steps count.
 _ENDLESS = 1000
+_QUICK_PASS_SECONDS = 0.02
 
 
 def loops_around(stack: Stack, loops: Sequence[Loop]) -> list[Loop]:
@@ -78,6 +79,18 @@ def _descend(nests: list[tuple[list[Loop], Sample]], is_step: Callable[[Loop, fl
         if chain and not (share > 0.5 and is_step(loop, share)):
             return chain
         chain.append(loop)
+
+
+def side_loops(loops: Sequence[Loop], samples: Sequence[Sample], chain: Sequence[Loop]) -> list[Loop]:
+    """Loops beside the step that hold a real share of the time, such as one that evaluates."""
+    weights: Counter[Site] = Counter()
+    for stack, count in Counter(sample.stack for sample in samples).items():
+        nest = loops_around(stack, loops)
+        if chain and not any(loop is chain[-1] for loop in nest):
+            others = (loop for loop in nest if not any(loop is outer for outer in chain))
+            quick = [loop for loop in others if steady_seconds(loop) < _QUICK_PASS_SECONDS]
+            weights.update({loop.site: count for loop in quick[:1]})
+    return [loop for loop in loops if weights[loop.site] > len(samples) / 20]
 
 
 def planned_passes(chain: Sequence[Loop]) -> float | None:

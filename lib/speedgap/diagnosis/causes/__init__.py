@@ -11,7 +11,7 @@ from speedgap.diagnosis.evidence import Evidence
 from speedgap.diagnosis.records import Sample, Site
 from speedgap.diagnosis.source import Rewrite
 
-# A module, a function in it, and what to record of a call's arguments: something hashable, or None for nothing.
+# A module, a function in it, and what to record of a call: something hashable, or None for nothing.
 Hook = tuple[str, str, Callable[..., Any]]
 
 

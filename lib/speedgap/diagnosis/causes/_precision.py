@@ -136,7 +136,7 @@ class Precision:
             )
         edits = []
         for source, node in mentions:
-            old = node.value if isinstance(node, ast.Constant) else node.attr
+            old: Any = node.value if isinstance(node, ast.Constant) else node.attr
             is_method = getattr(source.parent(node), "func", None) is node and old == "bfloat16"
             edits.append(
                 Edit(source.file, *_last(source, node, old), "float" if is_method else self.spellings[old])

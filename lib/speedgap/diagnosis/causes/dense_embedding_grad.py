@@ -75,7 +75,7 @@ def _rewrites(seen: Evidence, made: list[Site]) -> Iterator[Rewrite]:
 
 
 def _split(source: Source, statement: Any) -> list[Edit]:
-    """Adam refuses sparse gradients, so the tables get an optimizer of their own, which steps with it."""
+    """Adam refuses sparse gradients, so the tables get their own optimizer, which steps with it."""
     parameters, rate = statement.value.args[0], keyword(statement.value, "lr", 1)
     if not (isinstance(parameters, ast.Call) and last_name(parameters) == "parameters"):
         return []
@@ -99,7 +99,7 @@ def _split(source: Source, statement: Any) -> list[Edit]:
 CAUSE = Cause(
     "dense-embedding-grad",
     detect,
-    "Pass `sparse=True` to the embedding. Plain SGD and Adagrad take that as it is; in place of Adam, give the "
+    "Pass `sparse=True` to the embedding. Plain SGD and Adagrad take that; in place of Adam, give the "
     "table to `SparseAdam`, which leaves unused rows alone and so changes the results.",
     hooks=[
         ("torch.nn.modules.sparse", "Embedding.__init__", _table),

@@ -60,7 +60,10 @@ def detect(seen: Evidence) -> Suspect | None:
         cost = share(samples)
     if not samples or cost < _DOMINANT * share(stepping):
         return None
-    evidence = f"A step of {duration(seen.pace.step_seconds)} is {count:,.0f} operations, nearly all too small to repay their call."
+    step = f"A step of {duration(seen.pace.step_seconds)}" + f" has {count:,.0f} operations, and" * bool(
+        count
+    )
+    evidence = f"{step} mostly goes on starting operations that are too small to repay it."
     return Suspect(sites(samples)[0], cost, evidence, (_in_torch if ops else _in_tensorflow)(seen))
 
 
@@ -71,9 +74,8 @@ def _statements(seen: Evidence, wanted: Any) -> tuple[Source, list[ast.stmt]] | 
         source = seen.source(stacks[0][depth])
         nodes = [source.statement(stack[depth]) for stack in stacks if stack[depth].file == source.file]
         same_caller = len({stack[:depth] for stack in stacks}) == 1 and len(nodes) == len(stacks)
-        if same_caller and not any(
-            source.scope(node).__dict__.get("name") in ("forward", "call") for node in nodes
-        ):
+        scopes = {getattr(source.scope(node), "name", "") for node in nodes}
+        if same_caller and not scopes & {"forward", "call"}:
             return source, span_between(source, nodes)
     return None
 
@@ -129,7 +131,8 @@ def _in_tensorflow(seen: Evidence) -> Iterator[Rewrite]:
             and site.file == source.file
         ):
             name = source.unused("in_graph")
-            helper = f"\n\n@{tf}.function\ndef {name}(model, *args, **kwargs):\n{source.tab}return model(*args, **kwargs)\n"
+            helper = f"\n\n@{tf}.function\ndef {name}(model, *args, **kwargs):\n"
+            helper += f"{source.tab}return model(*args, **kwargs)\n"
             start = source.span(call.func)
             opening = Edit(source.file, start[0], start[1] + 1, f"{name}({source.code(call.func)}, ")
             yield Rewrite("call the model as a tf.function", [*imports, source.at_start(helper), opening])

@@ -33,7 +33,8 @@ def detect(seen: Evidence) -> Suspect | None:
     samples = seen.where(lambda s: loops and seen.inside(loops[-1], s.stack) and is_overhead(s))
     forced = [event.stack[-1] for event in seen.events(CAUSE.id, "forced")]
     operations = seen.per_step(op.calls for op in seen.ops)
-    evidence = f"The step runs eagerly, so Python starts each of its {f'{operations:,.0f} ' * bool(operations)}operations."
+    count = f"{operations:,.0f} " * bool(operations)
+    evidence = f"The step runs eagerly, so Python starts each of its {count}operations."
     site = (forced or tapes[0].stack[-1:])[0]
     return Suspect(site, share(samples), evidence, _rewrites(seen, tapes[0].stack[-1], forced), samples)
 

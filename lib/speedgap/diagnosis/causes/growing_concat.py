@@ -67,7 +67,9 @@ class _Growth:
     @classmethod
     def of(cls, source: Source, call: ast.Call) -> "_Growth | None":
         statement = source.enclosing(call, ast.Assign)
-        parts = call.args[:2] if last_name(call) == "append" else getattr((call.args or [0])[0], "elts", [])
+        parts = (
+            call.args[:2] if last_name(call) == "append" else getattr((call.args or [call])[0], "elts", [])
+        )
         if statement and len(parts) > 1 and ast.unparse(parts[0]) == ast.unparse(statement.targets[0]):
             return cls(source, call, ast.unparse(parts[0]), parts[1:])
         return None
@@ -97,7 +99,7 @@ class _Growth:
                 value = getattr(parent, "value", None)
                 if isinstance(parent, ast.Tuple):
                     values = getattr(getattr(source.parent(parent), "value", None), "elts", None)
-                    value = values and values[parent.elts.index(node)]  # type: ignore[arg-type]
+                    value = values and values[parent.elts.index(node)]
                 for branch in (value.body, value.orelse) if isinstance(value, ast.IfExp) else (value,):
                     if branch is self.call:
                         edits.append(source.replace(branch, f"[*{self.target}, {added}]"))

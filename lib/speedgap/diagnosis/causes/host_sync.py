@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, ranked, share
@@ -55,7 +56,7 @@ def _rewrites(seen: Evidence, culprits: list[Site]) -> Iterator[Rewrite]:
                 source.replace(call, name + "".join(f"[{source.code(index)}]" for index in indices))
             )
         elif loop and isinstance(value, ast.Name):
-            head = loop if isinstance(loop, ast.For) else loop.generators[0]
+            head: Any = loop if isinstance(loop, ast.For) else loop.generators[0]
             pairs = [(head.target, head.iter)]
             if last_name(head.iter) == "zip":
                 pairs = list(zip(getattr(head.target, "elts", ()), head.iter.args, strict=False))
@@ -73,6 +74,6 @@ def _rewrites(seen: Evidence, culprits: list[Site]) -> Iterator[Rewrite]:
 CAUSE = Cause(
     "host-sync",
     detect,
-    "Keep totals in tensors, as in `total += loss.detach()`, and read them once, with `.item()` or `.tolist()`.",
+    "Keep totals in tensors, as in `total += loss.detach()`, and read each tensor once, with `.tolist()`.",
     order=28,
 )

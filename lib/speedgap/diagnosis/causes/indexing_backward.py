@@ -77,5 +77,5 @@ def _split_once(source: Source, pick: ast.Subscript) -> list[Edit]:
 CAUSE = Cause(
     "indexing-backward",
     detect,
-    "Take all the slices at once with `steps = x.unbind(0)`, and collect results in a list for `torch.stack`.",
+    "Take all slices at once with `steps = x.unbind(0)`, and collect results in a list for `torch.stack`.",
 )

@@ -33,7 +33,7 @@ def _made_at(seen: Evidence, site: Site) -> list[Op]:
 
 def walks_a_list(seen: Evidence, site: Site) -> bool:
     samples = [sample for sample in seen.all_samples if sample.stack[-1] == site]
-    made = _made_at(seen, site)[:1] and max(_made_at(seen, site), key=lambda op: op.calls)
+    made = max(_made_at(seen, site), key=lambda op: op.calls, default=None)
     if made and math.prod(made.output) < _FEWEST_ELEMENTS:
         return False
     if kinds := {sample.argument for sample in samples} - {""}:
@@ -86,7 +86,7 @@ def _through_array(source: Source, call: ast.Call, callee: str, dtype: str, of_t
 CAUSE = Cause(
     "list-to-tensor",
     detect,
-    "Join the items first, with `torch.from_numpy(np.stack(items))`, or keep the data in one array and index it.",
+    "Use `torch.from_numpy(np.stack(items))`, or keep the data in one array and index it.",
     order=10,
     callees=CONSTRUCTORS,
 )

@@ -52,17 +52,17 @@ def user_stack() -> Stack:
 
 
 @cache
-def _nodes(file: str) -> dict[tuple[int, int], ast.AST]:
+def _nodes(file: str) -> dict[tuple[Any, ...], ast.AST]:
     """By where they end, since Python moves the start of a method call that spans lines."""
     kinds = ast.Call | ast.BinOp | ast.Subscript | ast.AugAssign | ast.Compare | ast.UnaryOp
     nodes = [node for node in ast.walk(trees.get(file, ast.Pass())) if isinstance(node, kinds)]
-    return {(node.end_lineno, node.end_col_offset, node.col_offset): node for node in nodes} | {  # type: ignore
+    return {(node.end_lineno, node.end_col_offset, node.col_offset): node for node in nodes} | {
         (node.end_lineno, node.end_col_offset): node for node in nodes if isinstance(node, ast.Call)
     }
 
 
 def node_at(site: Site) -> ast.AST | None:
-    nodes: Any = _nodes(site.file)
+    nodes = _nodes(site.file)
     return nodes.get((site.end_line, site.end_column, site.column)) or nodes.get(site[3:])
 
 
@@ -91,7 +91,8 @@ def callee_of(node: ast.AST | None, frame: FrameType) -> str:
         return ""
     if not hasattr(value, "__name__"):
         value = type(value)
-    return f"{str(getattr(value, '__module__', None) or type(value).__module__).partition('.')[0]}.{value.__name__}"
+    module = getattr(value, "__module__", None) or type(value).__module__
+    return f"{module.partition('.')[0]}.{value.__name__}"
 
 
 def arguments_of(node: ast.Call, frame: FrameType) -> tuple[str, int]:

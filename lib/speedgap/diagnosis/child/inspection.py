@@ -10,7 +10,7 @@ from typing import Any
 from speedgap.diagnosis.child.frames import user_stack
 from speedgap.diagnosis.records import Op, Stack
 
-# Given a PyTorch operation that has just run, with its arguments and result, a probe returns a number or None.
+# Given a PyTorch operation that has run, its arguments and its result, a probe returns a number or None.
 Probe = Callable[[Any, Any, Any, Any], float | None]
 _PROBED_SECONDS = 20e-6
 
@@ -54,7 +54,7 @@ class Inspector:
         origin, node = self._origin(stack) if latest else (stack, "")
         key = operation, stack, origin, node
         if (op := self.ops.get(key)) is None:
-            facts = {
+            facts: dict[str, Any] = {
                 name: getattr(operation, name) for name in Op.__annotations__ if hasattr(operation, name)
             }
             op = self.ops[key] = Op(**facts | {"calls": 0}, stack=stack, origin=origin, node=node)

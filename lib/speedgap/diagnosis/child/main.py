@@ -112,6 +112,7 @@ class Runner:
         if plan.script.endswith(".ipynb"):
             del self.module.__file__  # a spawned worker would run that file as Python
             vars(self.module).update(display=print)
+            os.chdir(os.path.dirname(plan.script))  # as Jupyter does
         self.launcher, sys.modules["__main__"] = sys.modules["__main__"], self.module
         sys.argv = [plan.script, *plan.arguments]
         sys.path.insert(0, os.path.dirname(plan.script))

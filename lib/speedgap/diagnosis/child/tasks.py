@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from time import perf_counter, sleep
 from types import FrameType
 from typing import Any, NoReturn
@@ -17,7 +18,14 @@ from speedgap.diagnosis.child.inspection import Inspector
 from speedgap.diagnosis.child.state import take_snapshot
 from speedgap.diagnosis.containment import kernel
 from speedgap.diagnosis.records import END, Event, Loop, Observation, Op, Plan, Sample, Site
-from speedgap.diagnosis.steps import BACKWARD, OPTIMIZER, find_chain, planned_passes, steady_seconds
+from speedgap.diagnosis.steps import (
+    BACKWARD,
+    OPTIMIZER,
+    find_chain,
+    planned_passes,
+    side_loops,
+    steady_seconds,
+)
 from speedgap.patching import wrap
 
 FRAMEWORKS = ("torch", "tensorflow", "numpy")
@@ -105,14 +113,16 @@ class Watch(Task):
                 self.hook(cause.id, *hook)
         self.chain: list[Loop] = []
         self.ops_by_loop: dict[Site, dict[Any, Op]] = {}
-        self.next_look, self.next_window, self.window_start = 0.0, 0.0, 0.0
+        self.due: dict[Site, float] = {}  # the loops to inspect, and from when
+        self.inspected: Loop | None = None
+        self.next_look, self.window_start = 0.0, 0.0
         threading.Thread(target=self.sample, daemon=True).start()
 
     def inspects_in_passing(self) -> bool:
         return self.inspector.is_open
 
     def sample(self) -> None:
-        """From a thread, which sees the very instruction that waits for a kernel; a signal would come later."""
+        """A thread sees the very instruction that waits for a kernel. A signal would be handled later."""
         # The interpreter must be taken at once, or samples would gather where PyTorch next lets go of it.
         sys.setswitchinterval(_SWITCH_SECONDS)
         with suppress(AttributeError, OSError):
@@ -142,59 +152,62 @@ class Watch(Task):
         return callees.get(site, ""), "", 0
 
     def on_pass(self, loop: Loop) -> None:
-        if self.inspector.is_open and self.is_here():
+        if self.inspected:
             spent = perf_counter() - self.window_start
-            if loop is self.chain[-1]:
-                self.end_step(close=spent > _WINDOW_SECONDS or loop.inspected >= loop.passes // 8)
-            elif spent > _LONGEST_WINDOW_SECONDS:
+            if loop is self.inspected and self.is_here():
+                is_step = any(loop is other for other in self.chain[-1:])
+                self.end_pass(
+                    loop, not is_step or spent > _WINDOW_SECONDS or loop.inspected >= loop.passes // 8
+                )
+            elif spent > _LONGEST_WINDOW_SECONDS and self.is_here():
                 self.run.whole_steps = False
-                self.end_step(close=True)
-        elif not clock.holds and clock.now() >= self.next_look and self.is_here():
-            self.look()
-        elif self.chain and loop is self.chain[-1] and loop.passes and not clock.holds and self.is_here():
-            if self.plan.inspect and clock.now() >= self.next_window:
-                self.open_window()
+                self.end_pass(self.inspected, close=True)
+        elif not clock.holds:
+            if (now := clock.now()) >= self.next_look and self.is_here():
+                self.look()
+            if loop.passes and now >= self.due.get(loop.site, inf) and self.plan.inspect and self.is_here():
+                self.open_window(loop)
 
     def on_exit(self, loop: Loop) -> None:
-        if self.inspector.is_open and loop is self.chain[-1] and self.is_here():
-            self.end_step(close=True)
+        if loop is self.inspected and self.is_here():
+            self.end_pass(loop, close=True)
 
     def look(self) -> None:
         """Find the step anew, and stop a long run once it has been seen for long enough."""
-        now = clock.now()
+        now, samples = clock.now(), list(self.run.samples)
         with clock.held():
-            earlier, self.chain = self.chain, find_chain(loops.loops, list(self.run.samples))
+            self.chain = find_chain(loops.loops, samples)
+            wanted = self.chain[-1:] + side_loops(loops.loops, samples, self.chain)
         if not self.chain:
             return
         step, spent = self.chain[-1], now - self.chain[0].timed[0][1]
-        self.next_look = now + min(max(spent / 2, _FIRST_LOOK_SECONDS), 0.5)
-        if not earlier or step is not earlier[-1]:
-            self.next_window = 0.0
+        self.next_look = now + min(max(spent / 4, _FIRST_LOOK_SECONDS), 0.25)
+        self.due = {loop.site: self.due.get(loop.site, 0.0) for loop in wanted}
         planned = planned_passes(self.chain)
-        remaining = float("inf") if planned is None else (planned - step.passes) * steady_seconds(step)
+        remaining = inf if planned is None else (planned - step.passes) * steady_seconds(step)
         # A loop that trains nothing may only be preparing the data for one that does.
-        trains = any(sample.within(*OPTIMIZER, *BACKWARD) for sample in self.run.samples[-300:])
+        trains = any(sample.within(*OPTIMIZER, *BACKWARD) for sample in samples[-300:])
         limit = self.plan.seconds * (1.5 if trains else 2.5)
         seen = step.passes >= 4 or spent > 3 * limit
         if seen and spent > self.plan.seconds and spent + remaining > limit:
             self.stop()
 
-    def open_window(self) -> None:
+    def open_window(self, loop: Loop) -> None:
         clock.hold(1)
-        self.inspector.ops = self.ops_by_loop.setdefault(self.chain[-1].site, {})
+        self.inspector.ops = self.ops_by_loop.setdefault(loop.site, {})
         for framework in FRAMEWORKS:
             if framework in sys.modules:
                 self.inspector.watch(framework)
-        self.window_start = perf_counter()
-        self.next_window = clock.now() + max(0.2, 2 * (clock.now() - self.chain[0].timed[0][1]))
+        self.inspected, self.window_start = loop, perf_counter()
+        self.due[loop.site] = clock.now() + max(0.2, 2 * (clock.now() - loop.timed[0][1]))
 
-    def end_step(self, close: bool) -> None:
-        self.chain[-1].inspected += 1
+    def end_pass(self, loop: Loop, close: bool) -> None:
+        loop.inspected += 1
         if close:
             if perf_counter() - self.window_start > _LONGEST_WINDOW_SECONDS / 4:
-                self.next_window = float("inf")
+                self.due[loop.site] = inf
             self.inspector.close()
-            self.chain[-1].ops = list(self.inspector.ops.values())
+            self.inspected, loop.ops = None, list(self.inspector.ops.values())
             clock.hold(-1)
 
 
@@ -214,7 +227,7 @@ class Trial(Task):
         if loops.left or not self.is_here():
             return
         self.snapshot(loop.passes)
-        cut = self.plan.cut or float("inf")
+        cut = self.plan.cut or inf
         self.next_snapshot = int(min(2 ** loop.passes.bit_length(), cut))
         if loop.passes >= cut:
             self.leave_loops()
@@ -235,8 +248,8 @@ class Count(Task):
         from speedgap.diagnosis.differences import HOOKS
 
         super().__init__(*args)
-        for name, *hook in HOOKS:
-            self.hook(name, *hook)
+        for hook in HOOKS:
+            self.hook(*hook)
         for framework in FRAMEWORKS:
             when_imported(framework, partial(self.begin, framework))
 

@@ -1,4 +1,4 @@
-"""Keeps a script from changing the user's files. All of it runs in the script's process, before the script."""
+"""Keeps a script from changing the user's files. All of it runs in the script's process."""
 
 import os
 from typing import Any, Literal

@@ -90,6 +90,8 @@ class _Redirector:
             _refuse_relative(path, "remove")
         forgiven = [OSError] if options.get("ignore_errors") or any(args[:1]) else []
         with _real_files(), suppress(*forgiven):
+            if function.__name__ in ("remove", "unlink") and _is_folder(self.shadow.entry(os.fsdecode(path))):
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
             if function.__name__ == "rmdir" and self.shadow.entries(os.fsdecode(path)):
                 raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
             self.shadow.remove(os.fsdecode(path))
@@ -101,9 +103,19 @@ class _Redirector:
             entries = self.shadow.entries(os.fsdecode(path))
         return _Listing(entries) if function.__name__ == "scandir" else [entry.name for entry in entries]
 
+    def audit(self, event: str, arguments: Any) -> None:
+        """Refuses a write that reached Python's own file layer without passing through here."""
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and self.concerns(arguments[0])
+        if writes and not os.fsdecode(arguments[0]).startswith(self.shadow.root):
+            raise PermissionError(errno.EPERM, "this way of writing is not contained", arguments[0])
+
     def install(self, table: dict[str, tuple[Access, ...] | None], module: Any) -> None:
         for name, accesses in table.items():
             wrap(module, name, partial(self.translate, accesses) if accesses else self.remove)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _refuse_relative(path: Any, method: str) -> None:
@@ -131,8 +143,9 @@ def redirect_writes(scratch: str, folder: str) -> None:
         with _real_files():
             kernel.forbid_writes(but=[scratch, "/dev", "/proc"])
     else:
+        sys.addaudithook(redirector.audit)
         wrap(os, "system", lambda run, command: run(_harmless(command)))
-        wrap(subprocess.Popen, "__init__", lambda run, self, args, **kw: run(self, _harmless(args), **kw))
+        wrap(subprocess.Popen, "__init__", lambda run, self, args, *a, **k: run(self, _harmless(args), *a, **k))
 
 
 class _Call:

@@ -67,6 +67,11 @@ class Shadow:
         os.makedirs(os.path.dirname(self.root + real), exist_ok=True)
         return self.root + real
 
+    def overwrite(self, path: str) -> str:
+        if os.path.isdir(self.read(path)):
+            raise _error(errno.EISDIR, path)
+        return self.write(path)
+
     def target(self, path: str) -> str:
         return self.write(path, follow=False)
 

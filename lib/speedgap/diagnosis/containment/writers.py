@@ -13,14 +13,14 @@ def _by_mode(_: Any = None, mode: Any = "r", *args: Any, **options: Any) -> str:
     mode = os.fsdecode(mode)
     if "x" in mode or "-" in mode:
         return "create"
-    return "write" if "w" in mode else "update" if "a" in mode or "+" in mode else "read"
+    return "overwrite" if "w" in mode else "update" if "a" in mode or "+" in mode else "read"
 
 
 def _by_flags(path: Any, flags: int, *args: Any, **options: Any) -> str:
     if flags & os.O_EXCL and flags & os.O_CREAT:
         return "create"
     if flags & os.O_TRUNC:
-        return "write"
+        return "overwrite"
     return "update" if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else "read"
 
 

@@ -1,0 +1,158 @@
+"""Rewrites a loop over samples as one computation on the batch."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name
+
+_BATCH_OF_ONE = re.compile(r"(\.(un)?squeeze\((dim=)?0\)|\[None(, (:|\.\.\.))?\])$")
+
+
+class Sink(NamedTuple):
+    """How a statement collects a sample's result."""
+
+    kind: str
+    collector: ast.expr
+    value: ast.expr
+
+
+def sink_of(statement: ast.AST) -> Sink | None:
+    match statement:
+        case ast.AugAssign(target, ast.Add(), value):
+            return Sink("sum", target, value)
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), value)):
+            return Sink("sum", target, value) if ast.unparse(left) == ast.unparse(target) else None
+        case ast.Expr(ast.Call(ast.Attribute(target, "append"), [value])):
+            return Sink("list", target, value)
+        case ast.Assign([ast.Subscript(target, ast.Name())], value):
+            return Sink("rows", target, value)
+    return None
+
+
+def _batches(source: Source, target: ast.expr, over: ast.expr) -> tuple[str, str, dict[str, str]]:
+    """The index's name, what it runs over as a subscript, and each item's whole batch."""
+    function, arguments = (last_name(over), over.args) if isinstance(over, ast.Call) else ("", [])
+    parts = target.elts if isinstance(target, ast.Tuple) else []
+    if function == "range":
+        bounds = ":".join(map(source.code, arguments))
+        whole = re.fullmatch(r"len\(\w+\)|\w+\.(size\(0\)|shape\[0\])", bounds)
+        return ast.unparse(target), "" if whole else f"[{':' * (len(arguments) == 1)}{bounds}]", {}
+    if function == "enumerate" and parts:
+        return ast.unparse(parts[0]), "", _batches(source, parts[1], arguments[0])[2]
+    if function == "zip" and parts:
+        return "", "", dict(zip(map(ast.unparse, parts), map(source.code, arguments), strict=False))
+    return ast.unparse(target), f"[{source.code(over)}]", {ast.unparse(target): source.code(over)}
+
+
+def _tensor_under(node: Any) -> ast.expr:
+    """Without any `.item()` or `float(...)` around it."""
+    if isinstance(node, ast.Call) and last_name(node) in ("item", "float", "int"):
+        return _tensor_under(node.args[0] if node.args else getattr(node.func, "value", None))
+    return node
+
+
+class SampleLoop:
+    """A `for` loop of assignments and sinks, or a comprehension."""
+
+    def __init__(self, source: Source, node: Any) -> None:
+        self.source, self.node = source, node
+        self.head = node if isinstance(node, ast.For) else node.generators[0]
+        body = node.body if self.head is node else []
+        self.steps = [statement for statement in body if not sink_of(statement)]
+        self.sinks = list(filter(None, map(sink_of, body))) if body else [Sink("value", node, node.elt)]
+        self.values = [_tensor_under(sink.value) for sink in self.sinks]
+        self.code: list[Any] = [*self.steps, *self.values]
+        index, self.rows, items = _batches(source, self.head.target, self.head.iter)
+        one_row = re.compile(
+            rf"{re.escape(index)}(:{re.escape(index)} \+ 1)?|\({re.escape(index)}(, (:|\.\.\.))+\)"
+        )
+        picks = [
+            pick for pick in find(self.code, ast.Subscript) if one_row.fullmatch(ast.unparse(pick.slice))
+        ]
+        indices = find([pick.slice for pick in picks], ast.Name)
+        # Each expression that stands for one sample, with the code for all of them.
+        self.wholes: dict[Any, str] = {pick: source.code(pick.value) + self.rows for pick in picks}
+        self.wholes |= {
+            n: items[n.id] for n in find(self.code, ast.Name) if n.id in items and n not in indices
+        }
+
+    def rewrites(self) -> Iterator[Rewrite]:
+        plain = all(isinstance(step, ast.Assign) for step in self.steps) and not getattr(
+            self.head, "ifs", None
+        )
+        if plain and self.sinks and self.wholes:
+            yield from self._direct()
+            yield self._mapped()
+            yield from self._direct(stacked=True)
+
+    def _direct(self, stacked: bool = False) -> Iterator[Rewrite]:
+        """As one would write it by hand, which suits a model that takes batches."""
+        source, (torch, _) = self.source, self.source.module("torch")
+        edits = [
+            source.replace(part, f"{torch}.stack(list({x}))" if stacked else x)
+            for part, x in self.wholes.items()
+        ]
+        for node in (*find(self.code, ast.Call), *find(self.code, ast.Subscript)):
+            if extra := _BATCH_OF_ONE.search(source.code(node)):
+                end = source.span(node)[1]
+                edits.append(Edit(source.file, end - len(extra[0]), end, ""))
+        lines = [source.code(step, edits) for step in self.steps]
+        results = [source.code(value, edits) for value in self.values]
+        # A loss may be a mean over the batch, or one value for each sample.
+        for total in (f"{{}} * len({next(iter(self.wholes.values()))})", "{}.sum()"):
+            yield self._rewrite("call the model once, on the whole batch", lines, results, total)
+
+    def _mapped(self) -> Rewrite:
+        source, batches = self.source, list(dict.fromkeys(self.wholes.values()))
+        parameters = {batch: source.unused(f"item{number}") for number, batch in enumerate(batches)}
+        edits = [
+            source.replace(
+                part, parameters[whole] + "[None]" * isinstance(getattr(part, "slice", 0), ast.Slice)
+            )
+            for part, whole in self.wholes.items()
+        ]
+        name, results = (
+            source.unused("one_sample"),
+            [source.unused(f"each{n}") for n in range(len(self.values))],
+        )
+        body = [source.code(step, edits) for step in self.steps]
+        body.append(f"return {', '.join(source.code(value, edits) for value in self.values)}")
+        lines = [f"def {name}({', '.join(parameters.values())}):", *(source.tab + line for line in body), ""]
+        lines.append(f"{', '.join(results)} = {source.module('torch')[0]}.vmap({name})({', '.join(batches)})")
+        return self._rewrite(
+            "map the loop's body over the batch with torch.vmap", lines, results, "{}.sum(0)"
+        )
+
+    def _collected(self, sink: Sink, result: str, total: str) -> str:
+        name, as_numbers = self.source.code(sink.collector), sink.value not in self.values
+        if not isinstance(ast.parse(f"({result})", mode="eval").body, ast.Name | ast.Call | ast.Subscript):
+            result = f"({result})"
+        items = f"{result}.flatten().tolist()" if as_numbers else f"list({result})"
+        total = total.format(result)
+        return {
+            "sum": f"{name} = {name} + " + (f"({total}).item()" if as_numbers else total),
+            "rows": f"{name}{self.rows or '[:]'} = {result}",
+            "list": f"{name}.extend({items})",
+            "value": items,
+        }[sink.kind]
+
+    def _rewrite(self, title: str, lines: list[str], results: list[str], total: str) -> Rewrite:
+        source, node = self.source, self.node
+        collected = [self._collected(sink, x, total) for sink, x in zip(self.sinks, results, strict=True)]
+        torch, edits = source.module("torch")
+        if f"{torch}." not in "".join(lines + results):
+            edits = []
+        if self.head is node:
+            return Rewrite(title, [*edits, source.replace_lines([node], "\n".join(lines + collected))])
+        if lines:
+            edits.append(source.before(source.enclosing(node, ast.stmt), "\n".join(lines)))
+        parent = source.parent(node)
+        if last_name(parent) == "stack" and len(parent.args + parent.keywords) == 1:
+            return Rewrite(title, [*edits, source.replace(parent, f"({results[0]})")])
+        if last_name(parent) == "sum" and isinstance(parent, ast.Call):
+            return Rewrite(title, [*edits, source.replace(parent, f"({total.format(f'({results[0]})')})")])
+        # A generator that is a call's only argument shares the call's brackets.
+        text = f"({collected[0]})" if isinstance(node, ast.GeneratorExp) else collected[0]
+        return Rewrite(title, [*edits, source.replace(node, text)])
