@@ -13,7 +13,9 @@ from speedgap.diagnosis.results import Finding, Report, Section
 from speedgap.display import Table, duration, quantity, significant
 from speedgap.timing.statistics import Ratio, paired_ratio
 
-_WATCH_SECONDS, _COUNT_SECONDS, _BUDGET_SECONDS = 10.0, 4.0, 100
+_WATCH_SECONDS, _COUNT_SECONDS, _BUDGET_SECONDS = 5.0, 4.0, 100
+# The first round lets a run this many times longer finish, so that its whole work is known.
+_PATIENCE = 6
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,14 @@ def _account(seen: Evidence, runs: Launcher, notes: list[str], seconds: float) -
     return None
 
 
+def _seconds(seen: Evidence, first: Evidence, whole: bool) -> float:
+    if not whole:
+        return seen.pace.step_seconds
+    if seen.run.finished or not (seen.step and first.pace.steps):
+        return seen.pace.seconds
+    return seen.run.seconds + (first.pace.steps - seen.step.passes) * seen.pace.step_seconds
+
+
 def _side(runs: list[Evidence], seconds: list[float], account: Account | None, whole: bool) -> Side:
     typical = sorted(seconds)[len(seconds) // 2]
     seen = runs[seconds.index(typical)]
@@ -117,13 +127,15 @@ def compare_programs(
                 break
             for program, seen in zip((a, b), watched, strict=True):
                 progress(f"Timing {program.name}")
-                seen.append(watch(program, runs, inspect=not number, seconds=seconds))
+                options = {"inspect": False} if number else {"finish": _PATIENCE}
+                seen.append(watch(program, runs, seconds=seconds, **options))
             for seen in () if number else watched:
                 progress(f"Counting the work of {seen[0].program.name}")
                 accounts.append(_account(seen[0], runs, notes, min(seconds, _COUNT_SECONDS)))
-    everything = [seen for side in watched for seen in side]
-    whole = all(seen.run.finished for seen in everything) or not all(seen.step for seen in everything)
-    times = [[seen.pace.seconds if whole else seen.pace.step_seconds for seen in side] for side in watched]
+    whole = all(side[0].run.finished for side in watched) or not all(side[0].step for side in watched)
+    times = [[_seconds(seen, side[0], whole) for seen in side] for side in watched]
+    if whole and not all(seen.run.finished for side in watched for seen in side):
+        notes.append("Some of the timed runs were cut short, and projected.")
     first, second = (_side(*parts, whole) for parts in zip(watched, times, accounts, strict=True))
     ratio = paired_ratio(times[1], times[0])
     equal, work, fair, found = None, None, None, []

@@ -20,10 +20,11 @@ _TRIAL_THRESHOLD = 0.2
 _SHORTEST_FINDING_SECONDS = 0.03
 
 
-def watch(program: Program, runs: Launcher, inspect: bool = True, seconds: float = 6.0) -> Evidence:
-    run = runs.run(program.plan("watch", inspect=inspect, seconds=seconds))
+def watch(program: Program, runs: Launcher, **options: Any) -> Evidence:
+    """`options` are fields of `Plan`."""
+    run = runs.run(plan := program.plan("watch", **options))
     if run.failure and run.failure.kind == "crash" and run.inspecting:
-        seen = watch(program, runs, False, seconds)
+        seen = watch(program, runs, **options | {"inspect": False})
         seen.run.notes.append(
             "The step failed under inspection, so causes inside operations were not sought."
         )
@@ -32,10 +33,10 @@ def watch(program: Program, runs: Launcher, inspect: bool = True, seconds: float
         raise program.explain(run.failure)
     seen = Evidence(program, run)
     if not run.finished:
-        latest = [sample for sample in seen.samples if sample.time > run.seconds - seconds / 2]
+        latest = [sample for sample in seen.samples if sample.time > run.seconds - plan.seconds / 2]
         endless = latest and not all(loop.length for loop in seen.loops(latest[-1].stack))
         working = [sample for sample in latest if seen.is_array_work(sample)]
-        lasting = any(loop.timed[-1][1] > run.seconds - seconds / 2 and loop.ops for loop in seen.pace.chain)
+        lasting = any(loop.timed[-1][1] > run.seconds - plan.seconds / 2 and loop.ops for loop in seen.pace.chain)
         if endless and not lasting and share(working) < share(latest) / 100:
             raise program.explain(
                 Failure("hang", "it repeats a loop that does no array work", sites(latest)[0])

@@ -135,6 +135,7 @@ class Plan:
     sources: dict[str, str]  # text that stands in for files: the script itself, and any patched module
     timeout: float
     seconds: float = 6.0  # of steps, after which a long run is stopped
+    finish: float = 1.5  # unless it would end within this many times as long
     inspect: bool = True
     loops: tuple[tuple[str, int], ...] = ()  # for a trial: the nested loops that lead to the step
     marker: int = 0  # which of them paces the snapshots

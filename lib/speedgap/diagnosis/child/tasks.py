@@ -187,8 +187,8 @@ class Watch(Task):
         remaining = inf if planned is None else (planned - step.passes) * steady_seconds(step)
         # A loop that trains nothing may only be preparing the data for one that does.
         trains = any(sample.within(*OPTIMIZER, *BACKWARD) for sample in samples[-300:])
-        limit = self.plan.seconds * (1.5 if trains else 2.5)
-        seen = step.passes >= 4 or spent > 3 * limit
+        limit = self.plan.seconds * max(self.plan.finish, 0 if trains else 2.5)
+        seen = step.passes >= 4 or spent > 4 * self.plan.seconds
         if seen and spent > self.plan.seconds and spent + remaining > limit:
             self.stop()
 

@@ -73,7 +73,10 @@ class _Redirector:
                 values[index] = self.moved(path, method)
             else:
                 options[name] = self.moved(path, method)
-        return function(*values, **options)
+        result = function(*values, **options)
+        # A checkpoint's writer returns the path that it was given, which the script may go on to use.
+        given = (old for old, new in zip(args, values, strict=True) if old is not new and new == result)
+        return os.fsdecode(next(given, result)) if isinstance(result, str) else result
 
     def moved(self, path: Any, method: str) -> Any:
         with _real_files():
