@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -166,7 +167,8 @@ class Calls(Objects):
         whole = (nn.MultiheadAttention, nn.RNNBase, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
         whole += (nn.TransformerEncoder, nn.TransformerDecoder)  # type: ignore[assignment]
         if isinstance(module, whole) and all(map(self.is_stock, heap.modules_under(module))):
-            return self.in_torch(module, args, kwargs, type(module).__name__)
+            with _without_cudnn():
+                return self.in_torch(module, args, kwargs, type(module).__name__)
         return self.call(self.attribute(module, "forward"), args, kwargs)
 
     def is_stock(self, module: nn.Module) -> bool:
@@ -239,7 +241,9 @@ class Calls(Objects):
             )
             return tensor
         if name == "new_tensor":
-            return self.make_tensor(torch.tensor, args[1:], {"dtype": tensor.dtype} | kwargs)
+            return self.make_tensor(
+                torch.tensor, args[1:], {"dtype": tensor.dtype, "device": tensor.device} | kwargs
+            )
         if name == "detach_" and id(tensor) in self.host.tensors.inputs:
             raise Unsupported("it detaches an input in place")
         return self.in_torch(getattr(torch.Tensor, name), args, kwargs, name)
@@ -272,11 +276,21 @@ class Calls(Objects):
         return instance
 
 
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent layers reach their weights through a buffer that cannot be watched."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """PyTorch's own reads the largest class into Python to check it."""
     if input.dtype != torch.int64 or ((input < 0) | (input >= num_classes)).any():
         raise Unsupported("one_hot needs num_classes, and int64 classes below it")
-    return (input.unsqueeze(-1) == torch.arange(num_classes)).long()
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
 
 
 def _is_sequence(value: Any) -> bool:
