@@ -38,7 +38,7 @@ def _reported(interrupted: str = "", *expected: type[Exception]) -> Iterator[Non
     # Being told to stop must also stop our children, which run in sessions of their own.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.default_int_handler)
-    errors = (ValueError, OSError, *expected)
+    errors: tuple[type[Exception], ...] = (ValueError, OSError, *expected)
     try:
         yield
     except errors as error:

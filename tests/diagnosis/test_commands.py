@@ -196,11 +196,11 @@ def test_the_magic_runs_its_cell_once(write, earlier):
             "import gc, numpy as np\\nruns, x = [], np.ones(3)\\n1 / 0",
             {earlier!r}.replace("PID", str(os.getpid())),
             "def tidy():\\n    runs.append(gc.collect())",
-            "%%speedgap --no-fix\\nfor _ in range(20):\\n    x += 1\\n    tidy()\\n"
+            "%%speedgap --no-fix\\nfor _ in range(99):\\n    x += 1\\n    tidy()\\n"
             "open('log', 'a').write('.')",
         ]:
             shell.run_cell(cell, store_history=True)
-        assert len(shell.user_ns["runs"]) == 20 and shell.user_ns["x"][0] == 21
+        assert len(shell.user_ns["runs"]) == 99 and shell.user_ns["x"][0] == 100
         """
     done = subprocess.run([sys.executable, write("session.py", session)], capture_output=True, text=True)
     assert done.returncode == 0 and Path("log").read_text() == ".", done.stderr

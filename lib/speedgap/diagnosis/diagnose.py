@@ -36,7 +36,9 @@ def watch(program: Program, runs: Launcher, **options: Any) -> Evidence:
         latest = [sample for sample in seen.samples if sample.time > run.seconds - plan.seconds / 2]
         endless = latest and not all(loop.length for loop in seen.loops(latest[-1].stack))
         working = [sample for sample in latest if seen.is_array_work(sample)]
-        lasting = any(loop.timed[-1][1] > run.seconds - plan.seconds / 2 and loop.ops for loop in seen.pace.chain)
+        lasting = any(
+            loop.timed[-1][1] > run.seconds - plan.seconds / 2 and loop.ops for loop in seen.pace.chain
+        )
         if endless and not lasting and share(working) < share(latest) / 100:
             raise program.explain(
                 Failure("hang", "it repeats a loop that does no array work", sites(latest)[0])

@@ -29,6 +29,7 @@ _START = (
 # What an overlay refuses and a real folder would not, such as renaming a folder.
 _OVERLAY_ERRORS = (errno.EROFS, errno.EXDEV, errno.EOVERFLOW)
 _MOST_OUTPUT_BYTES = 2**22
+_LISTENING_SECONDS = 0.1
 
 
 class Launcher:
@@ -39,6 +40,8 @@ class Launcher:
             raise CannotDiagnose(f"{VARIABLE} must be overlay or redirect, not {self.mode!r}")
         self.warned = ""
         self.meter, self.children_seconds = LoadMeter(), self._children_seconds()
+        time.sleep(_LISTENING_SECONDS)
+        self.crowded = is_busy(self.meter.other_load() / 2, len(self.meter.cores), len(self.meter.cores))
 
     @staticmethod
     def _children_seconds() -> float:
@@ -48,7 +51,7 @@ class Launcher:
         ours = (self._children_seconds() - self.children_seconds) / (time.monotonic() - self.meter.started)
         load, cores = self.meter.other_load() - ours, len(self.meter.cores)
         note = f"The machine was busy: other programs used {load:.1f} cores. Rerun when it is idle."
-        return [note] if is_busy(load, cores, cores) else []
+        return [note] if self.crowded or is_busy(load, cores, cores) else []
 
     def warn(self) -> None:
         beyond = "Network calls, and what servers do for the script, are not contained"
@@ -92,6 +95,9 @@ class Launcher:
         if self.mode != "overlay" or not inductor.exists():
             inductor = Path(self.scratch, "inductor")
         quiet = {"PYTHONHASHSEED": "0", "TF_CPP_MIN_LOG_LEVEL": "2"}
+        if self.crowded:
+            # A thread that spins for a partner without a core makes each small operation last a time slice.
+            quiet["OMP_WAIT_POLICY"] = "PASSIVE"
         fixed = {"PYTHONDONTWRITEBYTECODE": "1", "MPLBACKEND": "agg", "PYTHONIOENCODING": "utf-8"}
         return quiet | dict(os.environ) | ours | fixed | {"TORCHINDUCTOR_CACHE_DIR": str(inductor)}
 

@@ -113,6 +113,18 @@ class Source:
         lines = apply_edits(self.text[:end], inside)[start:].rstrip("\n").split("\n")
         return "\n".join(line.removeprefix(self.indent(statements[0])) for line in lines)
 
+    def moved(self, line: int, edits: Iterable[Edit]) -> int:
+        """Where a line stands once the edits are made, or 0 if they drop it."""
+        header = self.lines[line - 1].strip()
+        start = self._starts[line - 1] + self.lines[line - 1].index(header)
+        ours = [edit for edit in edits if edit.file == self.file]
+        around = next((edit for edit in ours if edit.start <= start < edit.end), None)
+        start = around.start if around else start
+        before = apply_edits(self.text[:start], (edit for edit in ours if edit.end <= start))
+        if around and header not in around.text:
+            return 0
+        return (before + (around.text.partition(header)[0] if around else "")).count("\n") + 1
+
     def indent(self, node: Any) -> str:
         return "".join(takewhile(str.isspace, self.lines[node.lineno - 1]))
 

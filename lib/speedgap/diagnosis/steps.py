@@ -46,9 +46,9 @@ def find_chain(loops: Sequence[Loop], samples: Sequence[Sample]) -> list[Loop]:
     ]
     nests = [(nest, sample) for nest, sample in nests if nest]
     if not nests:
-        return sorted(
-            (loop for loop in loops if loop.timed and not loop.hot), key=lambda loop: loop.timed[-1][1]
-        )[-1:]
+        # The run was over between two samples. A loop that was entered once is an outermost one.
+        ran = (loop for loop in loops if loop.timed and not loop.hot)
+        return sorted(ran, key=lambda loop: (loop.entries == 1, loop.timed[-1][1]))[-1:]
     # A training step is the innermost loop around the update, unless the model mostly runs elsewhere.
     for update in (OPTIMIZER, BACKWARD):
         if updating := [(nest, sample) for nest, sample in nests if sample.within(*update)]:

@@ -1,6 +1,5 @@
 """Runs the original and its patched copies in turns, and keeps the fixes that won."""
 
-import difflib
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -56,15 +55,8 @@ class Trials:
 
     def _moved(self, edits: Sequence[Edit]) -> tuple[tuple[str, int], ...]:
         """The lines of the step's loops once the edits are made."""
-        texts, places = self.program.edited(edits), []
-        for loop in self.seen.pace.chain:
-            file, line = loop.site.place
-            old = [text.strip() for text in self.program.source(file).lines]
-            new = [text.strip() for text in texts[file].split("\n")] if file in texts else old
-            blocks = difflib.SequenceMatcher(None, old, new, False).get_opcodes()
-            _, start, _, moved, _ = next(block for block in blocks if block[1] < line <= block[2])
-            places.append((file, line - start + moved))
-        return tuple(places)
+        sites = (loop.site for loop in self.seen.pace.chain)
+        return tuple((site.file, self.program.source(site.file).moved(site.line, edits)) for site in sites)
 
     def run(self, entrant: Entrant) -> None:
         self.progress(

@@ -124,7 +124,7 @@ class Precision:
                     return source.site(node)
             if event.detail[0] == "asked" or not mentions:
                 return site
-        return mentions[0][0].site(mentions[0][1]) if mentions else None
+        return next((source.site(node) for source, node in mentions or _conversions(seen)), None)
 
     def rewrites(self, seen: Evidence, mentions: list[tuple[Source, Any]]) -> Iterator[Rewrite]:
         title = "compute in float32"
@@ -142,19 +142,22 @@ class Precision:
                 Edit(source.file, *_last(source, node, old), "float" if is_method else self.spellings[old])
             )
         yield Rewrite(title, edits, True)
-        # NumPy's arrays bring their dtype with them.
-        converted = []
-        for source in seen.sources():
-            name = source.unused("in_float32")
-            for call in find(source.tree, ast.Call):
-                if last_name(call) in ("from_numpy", "tensor", "as_tensor") and not keyword(call, "dtype"):
-                    start, end = source.span(call)
-                    converted += [
-                        Edit(source.file, start, start, f"{name}("),
-                        Edit(source.file, end, end, ")"),
-                    ]
-                    converted.append(source.at_start(_HELPER.format(name, source.tab)))
-        yield Rewrite(title, edits + converted, True)
+        for source, call in _conversions(seen):
+            if keyword(call, "requires_grad"):  # a converted copy would be no leaf
+                torch, imports = source.module("torch")
+                edits = [*edits, *imports, source.set_keyword(call, "dtype", f"{torch}.float32")]
+            else:
+                name, (start, end) = source.unused("in_float32"), source.span(call)
+                around = Edit(source.file, start, start, f"{name}("), Edit(source.file, end, end, ")")
+                edits = [*edits, *around, source.at_start(_HELPER.format(name, source.tab))]
+        yield Rewrite(title, edits, True)
+
+
+def _conversions(seen: Evidence) -> list[tuple[Source, ast.Call]]:
+    """The calls through which NumPy's arrays bring their dtype with them."""
+    calls = [(source, call) for source in seen.sources() for call in find(source.tree, ast.Call)]
+    untyped = [(source, call) for source, call in calls if not keyword(call, "dtype")]
+    return [pair for pair in untyped if last_name(pair[1]) in ("from_numpy", "tensor", "as_tensor")]
 
 
 def _last(source: Source, node: ast.AST, word: str) -> tuple[int, int]:

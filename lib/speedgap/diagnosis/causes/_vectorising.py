@@ -2,10 +2,11 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name, read_first
 
 _BATCH_OF_ONE = re.compile(r"(\.(un)?squeeze\((dim=)?0\)|\[None(, (:|\.\.\.))?\])$")
 
@@ -18,12 +19,18 @@ class Sink(NamedTuple):
     value: ast.expr
 
 
+def _same(a: ast.expr, b: ast.expr) -> bool:
+    return ast.unparse(a) == ast.unparse(b)
+
+
 def sink_of(statement: ast.AST) -> Sink | None:
     match statement:
         case ast.AugAssign(target, ast.Add(), value):
             return Sink("sum", target, value)
-        case ast.Assign([target], ast.BinOp(left, ast.Add(), value)):
-            return Sink("sum", target, value) if ast.unparse(left) == ast.unparse(target) else None
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), value)) if _same(left, target):
+            return Sink("sum", target, value)
+        case ast.If(test, [ast.AugAssign(target, ast.Add(), ast.Constant(1))], []):
+            return Sink("count", target, test)
         case ast.Expr(ast.Call(ast.Attribute(target, "append"), [value])):
             return Sink("list", target, value)
         case ast.Assign([ast.Subscript(target, ast.Name())], value):
@@ -53,6 +60,15 @@ def _tensor_under(node: Any) -> ast.expr:
     return node
 
 
+def _is_tensor_assignment(statement: Any) -> bool:
+    leaves_torch = {"item", "float", "int", "numpy", "tolist"} & set(
+        map(last_name, find(statement, ast.Call))
+    )
+    return (
+        isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name) and not leaves_torch
+    )
+
+
 class SampleLoop:
     """A `for` loop of assignments and sinks, or a comprehension."""
 
@@ -61,7 +77,9 @@ class SampleLoop:
         self.head = node if isinstance(node, ast.For) else node.generators[0]
         body = node.body if self.head is node else []
         self.steps = [statement for statement in body if not sink_of(statement)]
-        self.sinks = list(filter(None, map(sink_of, body))) if body else [Sink("value", node, node.elt)]
+        sinks = list(filter(None, map(sink_of, body))) if body else [Sink("value", node, node.elt)]
+        self.tallies = [sink for sink in sinks if sink.kind == "sum" and isinstance(sink.value, ast.Constant)]
+        self.sinks = [sink for sink in sinks if sink not in self.tallies]
         self.values = [_tensor_under(sink.value) for sink in self.sinks]
         self.code: list[Any] = [*self.steps, *self.values]
         index, self.rows, items = _batches(source, self.head.target, self.head.iter)
@@ -86,6 +104,14 @@ class SampleLoop:
             yield from self._direct()
             yield self._mapped()
             yield from self._direct(stacked=True)
+        if self.head is self.node and self.wholes:
+            yield from self._mapped_ahead()
+
+    def _without_reads(self) -> list[Edit]:
+        """A batch has no single number to read, so each `.item()` on the way goes."""
+        reads = (call for call in find(self.code, ast.Call) if last_name(call) == "item")
+        ends = (self.source.span(call)[1] for call in reads)
+        return [Edit(self.source.file, end - len(".item()"), end, "") for end in ends]
 
     def _direct(self, stacked: bool = False) -> Iterator[Rewrite]:
         """As one would write it by hand, which suits a model that takes batches."""
@@ -94,6 +120,7 @@ class SampleLoop:
             source.replace(part, f"{torch}.stack(list({x}))" if stacked else x)
             for part, x in self.wholes.items()
         ]
+        edits += self._without_reads()
         for node in (*find(self.code, ast.Call), *find(self.code, ast.Subscript)):
             if extra := _BATCH_OF_ONE.search(source.code(node)):
                 end = source.span(node)[1]
@@ -104,26 +131,47 @@ class SampleLoop:
         for total in (f"{{}} * len({next(iter(self.wholes.values()))})", "{}.sum()"):
             yield self._rewrite("call the model once, on the whole batch", lines, results, total)
 
-    def _mapped(self) -> Rewrite:
-        source, batches = self.source, list(dict.fromkeys(self.wholes.values()))
-        parameters = {batch: source.unused(f"item{number}") for number, batch in enumerate(batches)}
+    def _vmapped(self, steps: list[Any], values: list[Any], reads: Sequence[Edit]) -> tuple[list[str], str]:
+        """The lines of a function of one sample, and the call that maps it over the batch."""
+        source, parts = self.source, find([*steps, *values], ast.expr)
+        wholes = {part: whole for part, whole in self.wholes.items() if part in parts}
+        items = {batch: source.unused(f"item{n}") for n, batch in enumerate(dict.fromkeys(wholes.values()))}
         edits = [
-            source.replace(
-                part, parameters[whole] + "[None]" * isinstance(getattr(part, "slice", 0), ast.Slice)
-            )
-            for part, whole in self.wholes.items()
+            source.replace(part, items[whole] + "[None]" * isinstance(getattr(part, "slice", 0), ast.Slice))
+            for part, whole in wholes.items()
         ]
-        name, results = (
-            source.unused("one_sample"),
-            [source.unused(f"each{n}") for n in range(len(self.values))],
+        *body, returned = (
+            *(source.code(step, [*edits, *reads]) for step in steps),
+            ", ".join(source.code(value, [*edits, *reads]) for value in values),
         )
-        body = [source.code(step, edits) for step in self.steps]
-        body.append(f"return {', '.join(source.code(value, edits) for value in self.values)}")
-        lines = [f"def {name}({', '.join(parameters.values())}):", *(source.tab + line for line in body), ""]
-        lines.append(f"{', '.join(results)} = {source.module('torch')[0]}.vmap({name})({', '.join(batches)})")
-        return self._rewrite(
-            "map the loop's body over the batch with torch.vmap", lines, results, "{}.sum(0)"
-        )
+        name = source.unused("one_sample")
+        lines = [f"def {name}({', '.join(items.values())}):"]
+        lines += [source.tab + line for line in (*body, f"return {returned}")]
+        return [*lines, ""], f"{source.module('torch')[0]}.vmap({name})({', '.join(items)})"
+
+    def _mapped(self) -> Rewrite:
+        lines, call = self._vmapped(self.steps, self.values, self._without_reads())
+        results = [self.source.unused(f"each{number}") for number in range(len(self.values))]
+        lines.append(f"{', '.join(results)} = {call}")
+        title = "map the loop's body over the batch with torch.vmap"
+        return self._rewrite(title, lines, results, "{}.sum(0)")
+
+    def _mapped_ahead(self) -> Iterator[Rewrite]:
+        """Only the tensor work that opens the body leaves the loop, which keeps its branches and prints."""
+        source, body = self.source, self.node.body
+        opening = list(takewhile(_is_tensor_assignment, body))
+        needed = read_first(body[len(opening) :])
+        kept = {step.targets[0].id: step.targets[0] for step in opening if step.targets[0].id in needed}
+        if kept:
+            lines, call = self._vmapped(opening, list(kept.values()), ())
+            results = source.unused("ahead")
+            lines.append(f"{results} = zip(*{call})" if len(kept) > 1 else f"{results} = iter({call})")
+            edits = [
+                *source.module("torch")[1],
+                source.before(self.node, "\n".join(lines)),
+                source.replace_lines(opening, f"{', '.join(kept)} = next({results})"),
+            ]
+            yield Rewrite("compute all samples before the loop, with torch.vmap", edits)
 
     def _collected(self, sink: Sink, result: str, total: str) -> str:
         name, as_numbers = self.source.code(sink.collector), sink.value not in self.values
@@ -133,6 +181,7 @@ class SampleLoop:
         total = total.format(result)
         return {
             "sum": f"{name} = {name} + " + (f"({total}).item()" if as_numbers else total),
+            "count": f"{name} += {result}.sum().item()",
             "rows": f"{name}{self.rows or '[:]'} = {result}",
             "list": f"{name}.extend({items})",
             "value": items,
@@ -141,6 +190,8 @@ class SampleLoop:
     def _rewrite(self, title: str, lines: list[str], results: list[str], total: str) -> Rewrite:
         source, node = self.source, self.node
         collected = [self._collected(sink, x, total) for sink, x in zip(self.sinks, results, strict=True)]
+        size = f"len({next(iter(self.wholes.values()))})"
+        collected += [f"{source.code(t.collector)} += {source.code(t.value)} * {size}" for t in self.tallies]
         torch, edits = source.module("torch")
         if f"{torch}." not in "".join(lines + results):
             edits = []

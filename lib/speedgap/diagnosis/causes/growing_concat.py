@@ -1,6 +1,7 @@
 """An array that grows by being copied whole, again and again."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,32 @@ _CALLEES = (
 )
 # A network that joins its layers' outputs has a few sizes; an accumulator has ever new ones.
 _FEWEST_SIZES, _FEWEST_PASSES = 6, 16
+
+_SPARE_ROOM = """
+
+def {name}(join, axis):
+    \"""A concatenation that doubles its storage when full, and so seldom copies the earlier pieces.\"""
+    storage = filled = None
+
+    def extend(whole, *pieces):
+        nonlocal storage, filled
+        if whole is filled:
+            lead = (slice(None),) * (axis % whole.ndim)
+            added = join([whole[(*lead, slice(0))], *pieces])
+            start = whole.shape[len(lead)]
+            end = start + added.shape[len(lead)]
+            if end <= storage.shape[len(lead)] and added.dtype == storage.dtype:
+                storage[(*lead, slice(start, end))] = added
+                filled = storage[(*lead, slice(end))]
+                return filled
+        joined = join([whole, *pieces])
+        storage = join([joined, joined])
+        filled = storage[tuple(map(slice, joined.shape))]
+        return filled
+
+    return extend
+
+"""
 
 
 def _grows(seen: Evidence, samples: list[Sample]) -> bool:
@@ -109,6 +136,19 @@ class _Growth:
                 edits.append(source.replace(node, self.joined(source.code(node))))
         return edits
 
+    def edits_with_spare_room(self) -> list[Edit]:
+        """The target stays an array, which suits readers inside the loop or in other files."""
+        source, call = self.source, self.call
+        helper, extend = source.unused("with_spare_room"), source.unused(f"extend_{call.lineno}")
+        given = keyword(call, "dim") or keyword(call, "axis", 1 + (last_name(call) == "append"))
+        axis = source.code(given) if given else str(int(last_name(call) in ("hstack", "column_stack")))
+        made = f"{extend} = {helper}(lambda pieces: {self.joined('pieces')}, {axis})"
+        return [
+            source.at_start(_SPARE_ROOM.format(name=helper).replace("    ", source.tab)),
+            source.at_start(made),
+            source.replace(call, f"{extend}({', '.join([self.target, *map(source.code, self.pieces)])})"),
+        ]
+
     def is_target(self, node: Any) -> bool:
         if not isinstance(node, ast.Attribute):
             scope = self.source.scope(node)
@@ -129,8 +169,10 @@ def _rewrites(seen: Evidence, growing: list[Site]) -> Iterator[Rewrite]:
         twins = [call for call in find(block, ast.Call) if last_name(call) == last_name(hottest)]
         calls = [(seen.source(site), seen.source(site).at(site, ast.Call)) for site in growing]
         for chosen in (dict.fromkeys(calls + [(source, call) for call in twins]), calls[:1]):
-            growths = [_Growth.of(home, call) for home, call in chosen if call]
-            yield Rewrite("append to a list, and join it once", [e for g in growths if g for e in g.edits()])
+            growths = list(filter(None, (_Growth.of(home, call) for home, call in chosen if call)))
+            named = [growth for growth in growths if re.fullmatch(r"[\w.]+", growth.target)]
+            yield Rewrite("append to a list, and join it once", [e for g in named for e in g.edits()])
+            yield Rewrite("grow into spare room", [e for g in growths for e in g.edits_with_spare_room()])
 
 
 CAUSE = Cause(

@@ -15,6 +15,7 @@ from speedgap.diagnosis.source import (
     Source,
     find,
     last_name,
+    names,
 )
 
 _NODES = ("SelectBackward", "SliceBackward", "CopySlices", "IndexBackward", "IndexPutBackward")
@@ -48,25 +49,34 @@ def _rewrites(seen: Evidence, culprits: list[Site]) -> Iterator[Rewrite]:
     yield Rewrite("split the tensor once, outside the loop", edits)
 
 
+def _chunk(index: ast.Slice) -> tuple[str, str] | None:
+    """The size and number of a slice like `i : i + n` or `i * n : (i + 1) * n`."""
+    if spelt := re.fullmatch(r"(\w+):\1 \+ ([\w.]+)", ast.unparse(index)):
+        return spelt[2], spelt[1] if spelt[2] == "1" else f"{spelt[1]} // {spelt[2]}"
+    spelt = re.fullmatch(r"(\w+) \* ([\w.]+):\(\1 \+ 1\) \* \2", ast.unparse(index))
+    return (spelt[2], spelt[1]) if spelt else None
+
+
 def _split_once(source: Source, pick: ast.Subscript) -> list[Edit]:
-    parts = pick.slice.elts if isinstance(pick.slice, ast.Tuple) else [pick.slice]
-    texts = [ast.unparse(part) for part in parts]
-    chosen = [axis for axis, text in enumerate(texts) if text not in (":", "...")]
     loop = source.enclosing(pick, (*LOOPS, ast.ListComp, ast.GeneratorExp))
-    if len(chosen) != 1 or not loop or not re.fullmatch(r"[\w.]+", whole := source.code(pick.value)):
+    if not loop or not re.fullmatch(r"[\w.]+", whole := source.code(pick.value)):
         return []
-    loop, index = source.enclosing(loop, ast.stmt), parts[chosen[0]]
-    axis = chosen[0] - len(texts) if "..." in texts[: chosen[0]] else chosen[0]
+    parts = pick.slice.elts if isinstance(pick.slice, ast.Tuple) else [pick.slice]
+    texts, varying = [source.code(part) for part in parts], set(names(loop, ast.Store))
+    chosen = [place for place, part in enumerate(parts) if varying & set(names(part, ast.Load))]
+    if len(chosen) != 1:
+        return []
+    loop, place = source.enclosing(loop, ast.stmt), chosen[0]
+    axis = place - len(texts) if "..." in texts[:place] else place
     pieces = source.unused(f"{last_name(pick.value)}_pieces")
-    split, join = f"{whole}.unbind({axis})", "stack"
-    if isinstance(index, ast.Slice):
-        if (
-            not index.lower
-            or ast.unparse(index) != f"{ast.unparse(index.lower)}:{ast.unparse(index.lower)} + 1"
-        ):
+    split, join, number = f"{whole}.unbind({axis})", "stack", texts.pop(place)
+    if isinstance(index := parts[place], ast.Slice):
+        if not (chunk := _chunk(index)):
             return []
-        split, join, index = f"{whole}.split(1, {axis})", "cat", index.lower
-    edits = [source.replace(pick, f"{pieces}[{source.code(index)}]")]
+        split, join, number = f"{whole}.split({chunk[0]}, {axis})", "cat", chunk[1]
+        texts.insert(place, ":")
+    rest = f"[{', '.join(texts)}]" if set(texts) - {":", "..."} else ""
+    edits = [source.replace(pick, f"{pieces}[{number}]{rest}")]
     if isinstance(pick.ctx, ast.Load):
         return [*edits, source.before(loop, f"{pieces} = {split}")]
     torch, imports = source.module("torch")

@@ -57,7 +57,8 @@ class Inspector:
             facts: dict[str, Any] = {
                 name: getattr(operation, name) for name in Op.__annotations__ if hasattr(operation, name)
             }
-            op = self.ops[key] = Op(**facts | {"calls": 0}, stack=stack, origin=origin, node=node)
+            facts["calls"] = 0
+            op = self.ops[key] = Op(**facts, stack=stack, origin=origin, node=node)
         op.calls += 1
         if latest:
             op.seconds += latest[0]

@@ -61,7 +61,7 @@ class _Redirector:
             return text not in ("", ":memory:") and "://" not in text and not self.shadow.is_exempt(text)
 
     def translate(self, accesses: tuple[Access, ...], function: Any, /, *args: Any, **options: Any) -> Any:
-        values = list(args)
+        values, given = list(args), {}
         for index, name, how in accesses:
             path = values[index] if index < len(values) else options.get(name)
             if not self.concerns(path):
@@ -69,14 +69,17 @@ class _Redirector:
             method = how if isinstance(how, str) else how(*args, **options)
             if any(value is not None for key, value in options.items() if key.endswith("dir_fd")):
                 _refuse_relative(path, method)
-            elif index < len(values):
-                values[index] = self.moved(path, method)
+                continue
+            moved = self.moved(path, method)
+            given[os.fsencode(moved)] = os.fsdecode(path)
+            if index < len(values):
+                values[index] = moved
             else:
-                options[name] = self.moved(path, method)
+                options[name] = moved
         result = function(*values, **options)
         # A checkpoint's writer returns the path that it was given, which the script may go on to use.
-        given = (old for old, new in zip(args, values, strict=True) if old is not new and new == result)
-        return os.fsdecode(next(given, result)) if isinstance(result, str) else result
+        returned = result.numpy() if type(result).__name__ == "EagerTensor" else result
+        return given.get(os.fsencode(returned), result) if isinstance(returned, str | bytes) else result
 
     def moved(self, path: Any, method: str) -> Any:
         with _real_files():
@@ -148,7 +151,9 @@ def redirect_writes(scratch: str, folder: str) -> None:
     else:
         sys.addaudithook(redirector.audit)
         wrap(os, "system", lambda run, command: run(_harmless(command)))
-        wrap(subprocess.Popen, "__init__", lambda run, self, args, *a, **k: run(self, _harmless(args), *a, **k))
+        wrap(
+            subprocess.Popen, "__init__", lambda run, self, args, *a, **k: run(self, _harmless(args), *a, **k)
+        )
 
 
 class _Call:

@@ -79,7 +79,6 @@ WRITERS: dict[str, Table] = {
         "CopyFile": ((0, "src", "read"), (1, "dst", "write")),
     },
     "tensorflow.python.checkpoint.checkpoint": {
-        "Checkpoint._write": _second("tree", "file_prefix"),
         "TrackableSaver.save": _second("tree", "file_prefix"),
         "TrackableSaver.restore": _second("prefix", "save_path"),
     },
