@@ -1,7 +1,7 @@
 """Scores `diagnose` and `compare` on a folder of cases: `python -m benchmarks.diagnosis FOLDER [CASE ...]`.
 
 Each `NAME/train.py` has an entry in `expected.json`, and beside it a reference fix, `fixed.py`. Each pair
-`NAME/a.py` and `NAME/b.py` has an entry in `expected_pairs.json`.
+`NAME/a.py` and `NAME/b.py` has an entry in `expected_pairs.json`. A case's times are without fixes, then with.
 """
 
 import json
@@ -45,6 +45,7 @@ def seconds(script: Path) -> float:
 
 
 def score_case(folder: Path, expected: dict) -> tuple[list[str], float | None]:
+    _, naming = ask(folder, "diagnose", "train.py", "--no-fix")
     answer, taken = ask(folder, "diagnose", "train.py")
     found = answer["findings"]
     right = [finding["cause"] for finding in found] == expected["causes"]
@@ -55,7 +56,7 @@ def score_case(folder: Path, expected: dict) -> tuple[list[str], float | None]:
         folder.name,
         named,
         "right" if right else "WRONG",
-        f"{taken:.0f} s",
+        f"{naming:.0f} s, {taken:.0f} s",
         "busy" * ("busy" in str(answer["notes"])),
     ]
     if not expected["causes"]:
@@ -98,7 +99,7 @@ def main(cases: str, *only: str) -> None:
         copy = shutil.copytree(cases, Path(scratch, "cases"))
         for name, expected in chosen("expected.json").items():
             row, share = score_case(copy / name, expected)
-            print(*row, file=sys.stderr)
+            print(*row, file=sys.stderr, flush=True)
             rows.append(row)
             reached += [] if share is None else [share]
         pairs = [

@@ -1,6 +1,7 @@
 """A model called on one sample at a time, where the samples do not depend on each other."""
 
 import ast
+import math
 from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
@@ -12,6 +13,7 @@ from speedgap.diagnosis.steps import OPTIMIZER
 
 _FEWEST_SAMPLES = 6
 _SMALL_OP_SECONDS = 25e-6
+_AMPLE_FLOPS, _AMPLE_REUSE, _AMPLE_ELEMENTS = 2**22, 32, 2**16
 
 
 def _is_independent(node: Any) -> bool:
@@ -40,6 +42,14 @@ def _is_single(op: Op) -> bool:
     return len(data) == 1 or data[0] == 1 or op.name in ("mv", "addmv")
 
 
+def _is_ample(op: Op) -> bool:
+    """One sample already keeps the processor busy, as a large image does, so a batch would gain nothing."""
+    elements = max(map(math.prod, (op.output, *op.shapes)))
+    if op.is_matrix:
+        return (op.flops or 0) >= max(_AMPLE_FLOPS, _AMPLE_REUSE * elements)
+    return op.kind != "movement" and not op.node and elements >= _AMPLE_ELEMENTS
+
+
 def detect(seen: Evidence) -> Suspect | None:
     suspects = filter(None, (_judge(seen, loop) for loop in seen.run.loops if not loop.in_library))
     return max(suspects, key=lambda suspect: suspect.share or 0, default=None)
@@ -63,6 +73,9 @@ def _judge(seen: Evidence, loop: Loop) -> Suspect | None:
     if not (computes and (single or (small and picked and loop is not seen.step)) and _is_independent(node)):
         return None
     if _steps_through_time(ops, products) or (loop is seen.step and _updates_weights(ops)):
+        return None
+    weights = ranked((_is_ample(op), op.seconds or op.calls * (op.flops or 0)) for op in ops)
+    if next(iter(weights)):
         return None
     own = (next(site for site in sample.stack if loop.site.covers(site)) for sample in samples)
     lines = ranked((site.line, sample.seconds) for site, sample in zip(own, samples, strict=True))
