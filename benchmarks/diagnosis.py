@@ -1,7 +1,7 @@
 """Scores `diagnose` and `compare` on a folder of cases: `python -m benchmarks.diagnosis FOLDER [CASE ...]`.
 
 Each `NAME/train.py` has an entry in `expected.json`, and beside it a reference fix, `fixed.py`. Each pair
-`NAME/a.py` and `NAME/b.py` has an entry in `expected_pairs.json`. A case's times are without fixes, then with.
+`NAME/a.py` and `NAME/b.py` has an entry in `expected_pairs.json`. Times are without fixes, then with.
 """
 
 import json

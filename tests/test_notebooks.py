@@ -14,12 +14,14 @@ from speedgap.report.reproduce import Project
 pytest.importorskip("papermill")
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+QUESTIONS = [path for path in NOTEBOOKS if path.name < "06"]
 SMALL = {
     "01": {"batch": 8, "sweep_batches": [2, 8]},
     "02": {"width": 6, "reply_width": 30, "batch": 16, "sweep_widths": [6, 12], "sweep_batches": [1, 4]},
     "03": {"batch": 3, "hidden": 12, "length": 4, "sweep_hidden": [4, 12]},
     "04": {"count": 4, "sweep_counts": [1, 4]},
     "05": {"batch": 10, "large_batch": 50, "sweep_batches": [4, 10]},
+    "06": {"steps": 40, "try_fixes": False, "sweep_batches": [2, 8]},
 }
 WRONG_ON_PURPOSE = {"the posted label", "zero_grad before step", "tf.function, returning nothing"}
 UNCHECKABLE = {"parts", "sampling"}
@@ -35,15 +37,10 @@ def run(notebook, folder, **parameters):
     return load_record(path), path.parent, path.parent.with_suffix(".html").read_text()
 
 
-def comparisons(record):
-    points = {f"{key} {size}": p for key, sweep in record.sweeps.items() for size, p in sweep.points.items()}
-    return record.ladders | record.comparisons | points
-
-
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(notebook, tmp_path):
     record, folder, page = run(notebook, tmp_path)
-    for key, comparison in comparisons(record).items():
+    for key, comparison in record.all_comparisons().items():
         for timing in comparison.timings:
             allowed = {"unchecked"} if key in UNCHECKABLE else {"verified", "changes_results"}
             assert timing.status in ({"wrong"} if timing.name in WRONG_ON_PURPOSE else allowed), (key, timing)
@@ -67,7 +64,7 @@ def test_notebook(notebook, tmp_path):
         assert record.works["needed"].matrix_flops < record.works["as posted"].matrix_flops
 
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("notebook", QUESTIONS, ids=lambda path: path.stem)
 def test_notebook_without_peers_or_a_gpu(notebook, tmp_path, monkeypatch):
     (tmp_path / "absent").mkdir()
     for module in ("tensorflow", "tensorflow_probability", "keras", "jax", "onnxruntime"):
@@ -75,7 +72,7 @@ def test_notebook_without_peers_or_a_gpu(notebook, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "absent"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     record, _, page = run(notebook, tmp_path, device="cuda")
-    frameworks = {t.framework for comparison in comparisons(record).values() for t in comparison.timings}
+    frameworks = {t.framework for each in record.all_comparisons().values() for t in each.timings}
     assert not frameworks & {"TensorFlow", "JAX", "ONNX Runtime"}
     assert "needs JAX, which is not installed" in page and "there is no GPU" in page
 

@@ -38,7 +38,7 @@ def _reported(interrupted: str = "", *expected: type[Exception]) -> Iterator[Non
     # Being told to stop must also stop our children, which run in sessions of their own.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(getattr(signal, name), signal.default_int_handler)
-    errors: tuple[type[Exception], ...] = (ValueError, OSError, *expected)
+    errors: tuple[type[Exception], ...] = (ValueError, OSError, ModuleNotFoundError, *expected)
     try:
         yield
     except errors as error:
@@ -121,6 +121,22 @@ def compare(a: Path, b: Path, json: Json = None, html: Html = None, timeout: Tim
         with _progress() as told:
             report = compare_programs(*programs, tell=told["tell"], progress=told["progress"])
         _deliver(report, {json: report.json(), html: report.html()})
+
+
+@app.command()
+def diff(
+    old: Annotated[Path, typer.Argument(help="A notebook's results.json, or a file of `diagnose --json`.")],
+    new: Path,
+    threshold: Annotated[float, typer.Option(min=0, help="A change of up to this share is noise.")] = 0.15,
+) -> None:
+    """What got faster or slower between two runs. The exit status is 1 if anything got worse."""
+    from speedgap.report.changes import changes_between
+    from speedgap.report.runs import load_run
+
+    with _reported():
+        changes = changes_between(load_run(old), load_run(new), threshold)
+        _deliver(changes, {})
+    raise typer.Exit(1 if changes.regressions else 0)
 
 
 @app.command()

@@ -51,9 +51,7 @@ def _diagnose(shell: Any, cell: str, fix: bool, progress: Progress) -> Diagnosis
     try:
         return diagnose(program, fix=fix, tell=tell, progress=progress)
     except CannotDiagnose:
-        program = Program(
-            program.script, cells=[this], live=True, state=session.capture(shell.user_ns, python)
-        )
+        program.state = session.capture(shell.user_ns, python, program.source(program.script).text)
     report = diagnose(program, fix=fix, progress=progress)
-    note = "The earlier cells' variables were copied, not made again, so fixes are for this cell only."
+    note = "The earlier cells' variables were copied, so fixes are only for code that this cell runs."
     return replace(report, notes=[*report.notes, note])

@@ -57,7 +57,7 @@ def test_a_long_run_is_cut_short_and_projected(write):
                 gc.collect()
         """,
     )
-    report = diagnose(Program.load(script), fix=False, floor=False, seconds=0.5)
+    report = diagnose(Program.load(script), fix=False, seconds=0.5)
     assert not report.finished and report.step.total == 500_000 > report.step.observed
     assert (
         report.step.place.line == 6 and report.step.matrix_flops == 2 * 8**3 and "Projected" in repr(report)
@@ -195,8 +195,8 @@ def test_the_magic_runs_its_cell_once(write, earlier):
             "%load_ext speedgap",
             "import gc, numpy as np\\nruns, x = [], np.ones(3)\\n1 / 0",
             {earlier!r}.replace("PID", str(os.getpid())),
-            "def tidy():\\n    runs.append(gc.collect())",
-            "%%speedgap --no-fix\\nfor _ in range(99):\\n    x += 1\\n    tidy()\\n"
+            "def tidy():\\n    runs.append(1)\\n    gc.collect()",
+            "%%speedgap\\nfor _ in range(99):\\n    x += 1\\n    tidy()\\n"
             "open('log', 'a').write('.')",
         ]:
             shell.run_cell(cell, store_history=True)
@@ -205,7 +205,7 @@ def test_the_magic_runs_its_cell_once(write, earlier):
     done = subprocess.run([sys.executable, write("session.py", session)], capture_output=True, text=True)
     assert done.returncode == 0 and Path("log").read_text() == ".", done.stderr
     assert "gc-in-loop" in done.stdout and ("were copied" in done.stdout) == (earlier != "pass")
-    assert earlier != "pass" or "cell 4, line 2" in done.stdout
+    assert "cell 4, line 3" in done.stdout and "-    gc.collect()" in done.stdout
 
 
 def test_a_new_notebook_runs_and_is_never_overwritten(write, command):

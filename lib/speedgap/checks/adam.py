@@ -6,6 +6,8 @@ With small gradients the same epsilon therefore gives different early steps.
 
 from typing import Any
 
+from speedgap.optional import require
+
 
 def keras_epsilon(epsilon: float, beta_2: float, step: Any) -> Any:
     """The epsilon with which Keras's formula gives PyTorch's update at `step`, counted from 1."""
@@ -14,6 +16,7 @@ def keras_epsilon(epsilon: float, beta_2: float, step: Any) -> Any:
 
 def keras_adam(learning_rate: float = 1e-3, *, epsilon: float = 1e-8, **options: Any) -> Any:
     """A `keras.optimizers.Adam` that takes the same steps as `torch.optim.Adam`."""
+    require("keras_adam", "keras")
     import keras
 
     class TorchLikeAdam(keras.optimizers.Adam):

@@ -59,7 +59,8 @@ _LINEAR_COST = frozenset(
     max max_pool2d_with_indices mean min mse_loss native_batch_norm native_dropout native_group_norm
     native_layer_norm nll_loss nll_loss_forward normal prod rand rand_like randint randn randn_like scatter
     scatter_add sigmoid silu smooth_l1_loss softplus std sum tanh threshold uniform var _is_all_true
-    _is_any_true eq ne rsub""".split()  # noqa: SIM905
+    _is_any_true eq ne rsub _safe_softmax _native_batch_norm_legit _native_batch_norm_legit_no_training
+    cudnn_batch_norm logsumexp _adaptive_avg_pool2d""".split()  # noqa: SIM905
 )
 
 

@@ -11,7 +11,9 @@ from speedgap.diagnosis.launch import Launcher, launcher
 from speedgap.diagnosis.program import Program
 from speedgap.diagnosis.records import Failure
 from speedgap.diagnosis.results import Diagnosis, Finding, Step
+from speedgap.diagnosis.steps import steady_blocks
 from speedgap.diagnosis.trials import COMBINED, Trials
+from speedgap.timing.machine import Machine, describe_machine
 
 Progress = Callable[[str], None]
 _BUDGET_SECONDS = 105
@@ -71,24 +73,28 @@ def find_causes(seen: Evidence, trials: Trials | None) -> list[tuple[Finding, Su
     return sorted(found, key=lambda pair: -pair[0].share)
 
 
-def _step(seen: Evidence, floor: bool) -> Step | None:
-    if not seen.step or not seen.pace.step_seconds:
-        return None
+def _machine_and_step(seen: Evidence) -> tuple[Machine, dict[str, dict[str, float]], Step | None]:
+    import torch  # only now, so that a script that cannot start is told so at once
+
+    from speedgap.timing.ceilings import measure_ceilings
+
     products = [op for op in seen.ops if op.is_matrix and seen.run.whole_steps]
-    flops, seconds = seen.per_step(op.calls * (op.flops or 0) for op in products), None
-    if flops and floor:
-        import torch
-
-        from speedgap.timing.ceilings import measure_ceilings
-
-        heaviest = max(products, key=lambda op: op.calls * (op.flops or 0))
-        if heaviest.device == "cpu" or (heaviest.device == "cuda" and torch.cuda.is_available()):
-            ceilings = measure_ceilings(device=heaviest.device, seconds=0.02)
-            seconds = ceilings.floor(flops, dtype="float64" if heaviest.dtype == "float64" else "float32")
-        # Half-precision units can beat the float32 rate, which is then no floor.
-        seconds = seconds if seconds and seconds < seen.pace.step_seconds else None
-    place = seen.program.place(seen.step.site)
-    return Step(place, seen.pace.step_seconds, seen.step.passes, seen.pace.steps, flops or None, seconds)
+    heaviest = max(products, key=lambda op: op.calls * (op.flops or 0), default=None)
+    device = "cuda" if heaviest and heaviest.device == "cuda" and torch.cuda.is_available() else "cpu"
+    machine = describe_machine(torch.get_num_threads(), device)
+    ceilings = measure_ceilings(device=device, seconds=0.02)
+    if not seen.step or not (seconds := seen.pace.step_seconds):
+        return machine, ceilings.matrix_rates, None
+    flops, floor = seen.per_step(op.calls * (op.flops or 0) for op in products) or None, None
+    if flops and heaviest and heaviest.device == device:
+        floor = ceilings.floor(flops, dtype="float64" if heaviest.dtype == "float64" else "float32")
+        floor = floor if floor < seconds else None  # half-precision units can beat the float32 rate
+    place, blocks = seen.program.place(seen.step.site), steady_blocks(seen.step)
+    return (
+        machine,
+        ceilings.matrix_rates,
+        Step(place, seconds, seen.step.passes, seen.pace.steps, flops, floor, blocks),
+    )
 
 
 def time_by_part(seen: Evidence, whole: bool = True) -> dict[str, float]:
@@ -100,7 +106,6 @@ def diagnose(
     program: Program,
     *,
     fix: bool = True,
-    floor: bool = True,
     seconds: float = 6.0,
     tell: Progress = lambda _: None,
     progress: Progress = lambda _: None,
@@ -113,9 +118,10 @@ def diagnose(
         trials = Trials(seen, runs, progress)
         found = find_causes(seen, trials)
         progress("Measuring this machine's floor")
-        step = _step(seen, floor)
+        machine, matrix_rates, step = _machine_and_step(seen)
         rewrites = {finding.cause: suspect.rewrites for finding, suspect in found if fix}
         fixes = [trials.fix(winner) for winner in trials.contest(rewrites, deadline)]
+    load_notes = runs.load_notes()
     keeping = sorted(
         (fix for fix in fixes if fix.verified), key=lambda fix: (fix.cause == COMBINED, fix.speedup)
     )
@@ -139,5 +145,8 @@ def diagnose(
             if e.lost and e.cause in rewrites
         ],
         runs.mode,
-        [*seen.run.notes, *runs.load_notes()],
+        [*seen.run.notes, *load_notes],
+        bool(load_notes),
+        machine,
+        matrix_rates,
     )

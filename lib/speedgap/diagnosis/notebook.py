@@ -13,6 +13,8 @@ _TRANSPARENT = ("%%time", "%%timeit", "%%capture", "%%prun", "%%snakeviz", "%%sp
 
 
 def _line_as_python(line: str) -> str:
+    if line.startswith("from __future__ import"):  # Python allows it only at the top of a file
+        return "pass"
     if not (match := _MAGIC.fullmatch(line)):
         return line
     indent, target, magic, rest = match[1] or match[5] or "", match[2], match[3], match[4]
@@ -32,7 +34,7 @@ def _line_as_python(line: str) -> str:
 
 def is_python(text: str) -> bool:
     try:
-        ast.parse(text)
+        compile(text, "cell", "exec", dont_inherit=True)
     except SyntaxError:
         return False
     return True

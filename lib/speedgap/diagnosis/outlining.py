@@ -20,7 +20,7 @@ def span_between(source: Source, nodes: Sequence[ast.AST]) -> list[ast.stmt]:
 
 
 def _is_logging(statement: ast.stmt) -> bool:
-    """It takes a number out of the framework only to keep or show it, which can wait until the step is over."""
+    """It reads a number only to keep or show it, which can wait until the step is over."""
     reads = {"item", "numpy", "float", "print"} & set(map(last_name, find(statement, ast.Call)))
     return bool(reads) and isinstance(statement, ast.Expr | ast.AugAssign | ast.If)
 

@@ -1,5 +1,6 @@
 """The user's script or notebook: its text as Python, its places, and patches to its files."""
 
+import ast
 import difflib
 import io
 import os
@@ -14,13 +15,13 @@ from typing import Any
 from speedgap.diagnosis import notebook
 from speedgap.diagnosis.records import CannotDiagnose, Failure, Plan, Site
 from speedgap.diagnosis.source import Edit, Source, apply_edits
+from speedgap.optional import what_is_missing
 
 _LARGEST_BYTES = 2**28
 _NO_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|invalid device ordinal|is_available\(\) is False"
     r"|not linked with support for|Could not satisfy device specification|from the '(CUDA|MPS)' backend"
 )
-_EXTRAS = dict.fromkeys(("tensorflow", "keras", "tf_keras", "tensorflow_probability"), "tensorflow")
 
 
 @dataclass(frozen=True)
@@ -137,14 +138,20 @@ class Program:
     def plan(self, task: Any, edits: Sequence[Edit] = (), **options: Any) -> Plan:
         sources = {self.script: self.source(self.script).text} | self.edited(edits)
         history = notebook.cell_starts(sources[self.script])[-1] if self.live else 0
+        statements = self.source(self.script).tree.body if self.state else []
+        done = frozenset(
+            ast.dump(node) for node in statements if not isinstance(node, ast.Import | ast.ImportFrom)
+        )
         return Plan(
             self.script,
             self.arguments,
             task,
             sources,
             self.timeout,
+            lazy_annotations=any("__future__ import annotations" in text for _, text in self.cells),
             history=history,
             state=self.state,
+            done=done,
             **options,
         )
 
@@ -177,16 +184,14 @@ class Program:
     def explain(self, failure: Failure) -> CannotDiagnose:
         """A failed run in a line or two."""
         message = " ".join(failure.message.split())[:400]
-        missing = re.match(r"ModuleNotFoundError: No module named '(\w+)", message)
         if failure.kind == "hang":
             cause = f"seems to hang: {message}. If it only needs longer, raise --timeout"
         elif failure.kind == "input":
             cause = "waits for input, and diagnosis has none to give. Pass the value as an argument"
         elif _NO_GPU.search(message):
             cause = f"needs a GPU, and there is none to use here ({message[:120]})"
-        elif missing:
-            package = f"'speedgap[{_EXTRAS[missing[1]]}]'" if missing[1] in _EXTRAS else None
-            cause = f"needs {missing[1]}, which is not installed" + f": pip install {package}" * bool(package)
+        elif missing := what_is_missing(message):
+            cause = missing
         elif message.startswith(("FileNotFoundError", "NotFoundError")):
             cause = f"lacks a file that it needs ({message})"
         else:

@@ -140,5 +140,7 @@ class Plan:
     loops: tuple[tuple[str, int], ...] = ()  # for a trial: the nested loops that lead to the step
     marker: int = 0  # which of them paces the snapshots
     cut: int | None = None  # the passes of that loop after which the loops are left
+    lazy_annotations: bool = False
     history: int = 0  # lines of the script that only rebuild a notebook's state
     state: bytes = b""  # or else that state, pickled
+    done: frozenset[str] = frozenset()  # and the dumped statements for which it stands

@@ -3,10 +3,11 @@
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 from speedgap.diagnosis.program import Place
 from speedgap.display import Table, duration, significant, templates
+from speedgap.timing.machine import Machine
 from speedgap.timing.statistics import Ratio
 
 FORMAT = 1
@@ -89,6 +90,7 @@ class Step:
     total: float | None  # None if the loop does not tell its length
     matrix_flops: float | None
     floor_seconds: float | None
+    samples: tuple[float, ...]  # seconds a pass, in blocks of the steady passes
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,11 +103,14 @@ class Diagnosis(Report):
     lines: list[Finding]  # the costliest, without a cause
     unexplained: float
     findings: list[Finding]
-    fixes: list[Fix] = field(default_factory=list)
-    patch: str = ""
-    rejected: list[str] = field(default_factory=list)
-    containment: str = ""
-    notes: list[str] = field(default_factory=list)
+    fixes: list[Fix]
+    patch: str
+    rejected: list[str]
+    containment: str
+    notes: list[str]
+    busy: bool
+    machine: Machine
+    matrix_rates: dict[str, dict[str, float]]  # by which `diff` tells a slower machine from a slower program
 
     def _summary(self) -> Iterator[str]:
         if self.finished and self.seconds is not None:
@@ -128,8 +133,8 @@ class Diagnosis(Report):
 
     def sections(self) -> Iterator[Section]:
         yield Section(self.script, list(self._summary()))
-        rows = [(f"{share:.0%}", part, "") for part, share in self.time.items() if share >= 0.005]
-        yield Section("Where the time goes", table=Table(("Share", "Part"), [row[:2] for row in rows]))
+        parts = [(f"{share:.0%}", part) for part, share in self.time.items() if share >= 0.005]
+        yield Section("Where the time goes", table=Table(("Share", "Part"), parts))
         rows = [(f"{line.share:.0%}", Place.__str__(line), line.code[:70]) for line in self.lines]
         yield Section("The costliest lines", table=Table(("Share", "Line", "Code"), rows))
         for number, found in enumerate(self.findings, 1):

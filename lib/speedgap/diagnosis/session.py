@@ -1,10 +1,11 @@
 """Carries a running notebook's variables into another process, for when its cells cannot be run again."""
 
-import ast
 import io
 import pickle
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from speedgap.diagnosis.records import CannotDiagnose
@@ -13,17 +14,38 @@ _LARGEST_BYTES = 2**31
 _NAMESPACE = "namespace"
 
 
-def _read_by(code: Any) -> set[str]:
-    return set(code.co_names).union(
-        *(_read_by(inner) for inner in code.co_consts if hasattr(inner, "co_names"))
-    )
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _nested(inner)
 
 
-def capture(namespace: dict[str, Any], cell: str) -> bytes:
-    """The variables that the cell names, what their functions need, and PyTorch's global settings."""
+def _functions(cells: CodeType) -> dict[tuple[str, int], CodeType]:
+    """By name, and by how often that name was defined before."""
+    found, counts = {}, Counter[str]()
+    for code in _nested(cells):
+        counts[code.co_qualname] += 1
+        if not code.co_name.startswith("<"):
+            found[code.co_qualname, counts[code.co_qualname]] = code
+    return found
+
+
+def _essence(code: CodeType) -> tuple[Any, ...]:
+    """What two compilations of one text share, wherever it stood."""
+    constants = [_essence(x) if isinstance(x, CodeType) else repr(x) for x in code.co_consts]
+    return code.co_qualname, code.co_names, code.co_varnames, code.co_freevars, *constants
+
+
+def capture(namespace: dict[str, Any], cell: str, cells: str) -> bytes:
+    """The variables that the cell names, what their functions need, and PyTorch's global settings.
+
+    A function of `cells` travels without its code, and gets the watched or patched code on arrival.
+    """
     import cloudpickle
 
     shared: dict[str, Any] = {}
+    keys = {_essence(code): key for key, code in _functions(compile(cells, "cells", "exec")).items()}
 
     class Limited(io.BytesIO):
         def write(self, data: Any) -> int:
@@ -32,10 +54,14 @@ def capture(namespace: dict[str, Any], cell: str) -> bytes:
             return super().write(data)
 
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, value: Any) -> str | None:
+        def persistent_id(self, value: Any) -> Any:
+            if isinstance(value, CodeType):
+                return keys.get(_essence(value))
             return _NAMESPACE if value is shared else None
 
-    names: Iterable[str] = _read_by(compile(ast.parse(cell), "cell", "exec")) & namespace.keys()
+    names = {
+        name for code in _nested(compile(cell, "cell", "exec")) for name in code.co_names
+    } & namespace.keys()
     settings = None
     if torch := sys.modules.get("torch"):
         settings = torch.get_default_dtype(), torch.get_num_threads(), torch.is_anomaly_enabled()
@@ -54,10 +80,12 @@ def capture(namespace: dict[str, Any], cell: str) -> bytes:
     return file.getvalue()
 
 
-def restore(state: bytes, namespace: dict[str, Any]) -> None:
+def restore(state: bytes, namespace: dict[str, Any], cells: CodeType) -> None:
+    absent: dict[Any, Any] = {_NAMESPACE: namespace} | _functions(cells)
+
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, _: str) -> dict[str, Any]:
-            return namespace
+        def persistent_load(self, key: Any) -> Any:
+            return absent[key]
 
     variables, settings = Unpickler(io.BytesIO(state)).load()
     namespace.update(variables)

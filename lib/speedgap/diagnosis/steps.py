@@ -19,7 +19,7 @@ BACKWARD = ("_engine_run_backward", "GradientTape.gradient")
 MODEL = ("Module._call_impl", "Layer.__call__")
 # Stands for the steps to come where a loop does not tell its length, so that only steady steps count.
 _ENDLESS = 1000
-_QUICK_PASS_SECONDS = 0.02
+_QUICK_PASS_SECONDS, _BLOCKS = 0.02, 16
 
 
 def loops_around(stack: Stack, loops: Sequence[Loop]) -> list[Loop]:
@@ -115,6 +115,13 @@ def steady_seconds(loop: Loop) -> float:
     timed = steady_passes(loop)
     passes = timed[-1][0] - timed[0][0] if timed else 0
     return (timed[-1][1] - timed[0][1]) / passes if passes else 0.0
+
+
+def steady_blocks(loop: Loop) -> tuple[float, ...]:
+    """Seconds a pass, in each of a few stretches of the steady passes."""
+    timed = steady_passes(loop)
+    marks = timed[:: len(timed) // _BLOCKS + 1]
+    return tuple((end - start) / (b - a) for (a, start), (b, end) in pairwise(marks) if b > a and end > start)
 
 
 @dataclass(frozen=True)

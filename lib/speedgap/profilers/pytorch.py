@@ -1,6 +1,7 @@
 """torch.profiler."""
 
 import json
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,7 @@ _LAUNCH = re.compile(r"cu(da)?(Launch|GraphLaunch|Memcpy|Memset)")
 
 
 def record(call: Callable[[], object], calls: int, path: Path) -> Recording:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     # Leave small holes in the heap for the profiler's records. Otherwise they split the blocks that large
     # tensors have freed, and every call pays for fresh pages, which can multiply its time.
     spacers = [bytearray(1000) for _ in range(20_000)][::2]

@@ -7,6 +7,8 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from speedgap.checks.work import watch
+from speedgap.optional import require
 from speedgap.profilers.results import Profile, Recording
 from speedgap.timing.sampling import calibrate, settle, time_calls
 
@@ -33,7 +35,7 @@ def _operations_in(call: Callable[[], object], tool: str) -> int:
         if next(counter) > MOST_OPERATIONS:
             raise _TooMany
 
-    with suppress(_TooMany), import_module(f"speedgap.checks.work_{tool}").watch(count):
+    with suppress(_TooMany), watch(tool, count):
         call()
     return max(1, next(counter) - 1)
 
@@ -56,6 +58,8 @@ def profile(
         raise TypeError(f"profile needs a callable without arguments, got a {type(call).__name__}")
     if calls is not None and calls < 1:
         raise ValueError(f"calls must be at least 1, got {calls}")
+    if tool == "tensorflow":
+        require("this profiler", tool)
     module, file_name, most_calls = _TOOLS[tool]
     profiler = import_module(f"speedgap.profilers.{module}")
     path = Path(path or Path(tempfile.mkdtemp(prefix="speedgap-"), file_name)).absolute()
@@ -71,9 +75,10 @@ def profile(
     if tool != "cprofile" and calls * plain_seconds > MOST_OPERATIONS * _QUICKEST_OPERATION_SECONDS:
         calls = min(calls, MOST_OPERATIONS // _operations_in(call, tool))
     if calls < fewest:
+        subject = f"{fewest:,} such calls make" if fewest > 1 else "one call makes"
         raise ValueError(
-            f"{fewest:,} such call{'s make' if fewest > 1 else ' makes'} over {MOST_OPERATIONS:,} operations, "
-            "which is too many to trace: profile one step, pass fewer `calls`, or use tool='cprofile'"
+            f"{subject} over {MOST_OPERATIONS:,} operations, which is too many to trace: "
+            "profile one step, pass fewer `calls`, or use tool='cprofile'"
         )
     elapsed, rows, boxes, gpu = Recording(*profiler.record(call, calls, path))
     ranked = tuple(sorted(rows, key=lambda row: -row.self_seconds))

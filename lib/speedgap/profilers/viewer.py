@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from speedgap.optional import require
+
 
 @cache
 def _port() -> int:
@@ -28,6 +30,7 @@ def _port() -> int:
 
 
 def serve(path: Path) -> Any:
+    require("the viewer", "snakeviz", "IPython")
     from IPython.display import IFrame
 
     return IFrame(f"http://127.0.0.1:{_port()}/snakeviz/{quote(str(path), safe='')}", "100%", 900)

@@ -1,4 +1,4 @@
-"""What got faster or slower between two records."""
+"""What got faster or slower between two runs."""
 
 import statistics
 from collections.abc import Iterator
@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from speedgap.display import ShownAsTable, Table, duration
-from speedgap.report.records import Record
-from speedgap.timing.results import Comparison, Timing
+from speedgap.report.runs import Run
+from speedgap.timing.results import Timing
 from speedgap.timing.statistics import Ratio, unpaired_ratio
 
 Verdict = Literal["slower", "broke", "faster", "mended", "unchanged"]
 _BROKEN = ("wrong", "failed")
-# These say how or where a notebook ran. Any other parameter changes the work.
-_SAME_WORK = {"device", "threads", "seconds", "seed", "tf32"}
 
 
 @dataclass(frozen=True)
@@ -52,35 +50,16 @@ class Changes(ShownAsTable):
         return Table(("Change", "Comparison", "Variant", "Old", "New", "Speed-up (95%)"), rows, notes)
 
 
-def _comparisons(record: Record) -> dict[str, Comparison]:
-    points = {
-        f"{key} at {sweep.parameter} {size}": point
-        for key, sweep in record.sweeps.items()
-        for size, point in sweep.points.items()
-    }
-    return record.ladders | record.comparisons | points
-
-
-def _facts(record: Record) -> dict[str, object]:
-    machine = record.machine
-    hardware = {"hardware": machine.label, "memory in GB": machine.memory_gb, "system": machine.system}
-    libraries = {f"matrix library of {name}": library for name, library in machine.blas.items()}
-    parameters = {f"parameter {name}": value for name, value in record.parameters.items()}
-    return {**hardware, **machine.versions, **libraries, **parameters}
-
-
 def _differences(old: dict[str, object], new: dict[str, object]) -> Iterator[str]:
     for name in old | new:
         if old.get(name) != new.get(name):
             yield f"{name}: {old.get(name, 'absent')} → {new.get(name, 'absent')}"
 
 
-def _drift(old: Record, new: Record) -> float:
+def _drift(old: Run, new: Run) -> float:
     """How many times faster the same machine was in the new run, by NumPy, which no PyTorch upgrade moves."""
     same = old.machine.label == new.machine.label and old.machine.blas == new.machine.blas
-    pairs = [
-        (rates, new.ceilings.matrix_rates.get(key, {})) for key, rates in old.ceilings.matrix_rates.items()
-    ]
+    pairs = [(rates, new.matrix_rates.get(key, {})) for key, rates in old.matrix_rates.items()]
     ratios = [after["NumPy"] / before["NumPy"] for before, after in pairs if "NumPy" in before.keys() & after]
     return statistics.geometric_mean(ratios) if same and ratios else 1.0
 
@@ -97,19 +76,19 @@ def _judge(old: Timing, new: Timing, least: float, most: float) -> tuple[Ratio |
     return speedup, "faster" if speedup.low > most and new.quartiles[1] < old.quartiles[0] else "unchanged"
 
 
-def changes_between(old: Record, new: Record, threshold: float) -> Changes:
+def changes_between(old: Run, new: Run, threshold: float) -> Changes:
     """`threshold` is the share by which two runs of the same code are taken to differ."""
     if not threshold >= 0:
         raise ValueError(f"the threshold must be at least 0, got {threshold}")
-    if old.name != new.name:
-        raise ValueError(f"the records are of different notebooks, {old.name} and {new.name}")
-    for name in old.parameters.keys() & new.parameters.keys() - _SAME_WORK:
-        if old.parameters[name] != new.parameters[name] and not name.startswith("sweep"):
-            values = f"{old.parameters[name]!r} in one and {new.parameters[name]!r} in the other"
+    if old.subject != new.subject:
+        raise ValueError(f"one run is of {old.subject}, and the other of {new.subject}")
+    for name in sorted(old.sizes.keys() & new.sizes.keys()):
+        if old.sizes[name] != new.sizes[name]:
+            values = f"{old.sizes[name]!r} in one and {new.sizes[name]!r} in the other"
             raise ValueError(f"the runs did different work: {name} is {values}")
     before, after = (
-        {(key, timing.name): timing for key, x in _comparisons(record).items() for timing in x.timings}
-        for record in (old, new)
+        {(key, timing.name): timing for key, x in run.comparisons.items() for timing in x.timings}
+        for run in (old, new)
     )
     drift = _drift(old, new)
     bounds = min(drift, 1) / (1 + threshold), max(drift, 1) * (1 + threshold)
@@ -117,7 +96,7 @@ def changes_between(old: Record, new: Record, threshold: float) -> Changes:
         Change(k[0], x, after[k], *_judge(x, after[k], *bounds)) for k, x in before.items() if k in after
     ]
     if not changes:
-        raise ValueError("the records have no timing in common")
+        raise ValueError("the runs have no timing in common")
     remarks = [
         f"Only in the {which} run: {', '.join(names)}."
         for which, own, other in (("old", before, after), ("new", after, before))
@@ -125,10 +104,10 @@ def changes_between(old: Record, new: Record, threshold: float) -> Changes:
     ]
     remarks += [
         f"The machine was busy during the {which} run, so its times may be too long."
-        for which, record in (("old", old), ("new", new))
-        if any(comparison.busy for comparison in _comparisons(record).values())
+        for which, run in (("old", old), ("new", new))
+        if any(comparison.busy for comparison in run.comparisons.values())
     ]
     remarks.append(f"Speed-ups from {bounds[0]:.2f}× to {bounds[1]:.2f}× count as noise.")
     if abs(drift - 1) > 0.05:
         remarks[-1] += f" That allows for the machine itself, whose matrix rate changed by {drift:.2f}×."
-    return Changes(tuple(changes), tuple(_differences(_facts(old), _facts(new))), tuple(remarks))
+    return Changes(tuple(changes), tuple(_differences(old.facts, new.facts)), tuple(remarks))

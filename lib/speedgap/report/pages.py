@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
+from urllib.parse import quote
 
 from speedgap.display import duration, significant, templates
 from speedgap.files import write_atomically
-from speedgap.report.records import FILE_NAME, Record
+from speedgap.report.records import FILE_NAME, Answer, Record
 
 _PROGRESS = re.compile(r"(speedgap: compiling .*\n)+")
 
@@ -65,29 +66,31 @@ def write_index(reports: Path, stored: Mapping[Path, Record], failures: Mapping[
     )
 
 
-def results_table(records: Sequence[Record]) -> str:
-    def text(value: str) -> str:
-        return re.sub(r"([|<>\[\]*`\\])", r"\\\1", " ".join(value.split()))
+def _text(value: str) -> str:
+    return re.sub(r"([|<>\[\]*`\\])", r"\\\1", " ".join(value.split()))
 
-    lines = []
-    for label, group in by_machine(records).items():
-        lines += [
-            "",
-            f"On {text(label)}:",
-            "",
-            "| Question | Cause | With stock PyTorch | Best fix |",
-            "|---|---|---|---|",
-        ]
-        for record in group:
-            if answer := record.answer:
-                link = f"[{text(record.title)}](notebooks/{record.name}.ipynb)"
-                stock, best = (
-                    f"**{significant(fix.gain.estimate)}×**: {text(fix.changes)}"
-                    for fix in (answer.stock, answer.best)
-                )
-                best += f". {text(answer.rival)}{' (on a busy machine)' * answer.busy}"
-                lines.append(f"| {link} | {text(answer.cause)} | {stock} | {best} |")
-    return "\n".join([*lines, "", ""])
+
+def results_table(records: Sequence[Record]) -> str:
+    """One row a question. The newest run without a GPU gives its cause, and each machine a column."""
+    answered = [record for record in records if record.answer and not record.example]
+    groups = sorted(by_machine(answered).items(), key=lambda item: bool(item[1][0].machine.gpu))
+    answers = [{record.name: record.answer for record in group if record.answer} for _, group in groups]
+    titles = {record.name: record.title for _, group in reversed(groups) for record in group}
+    rows = [["Question", "Cause", *(f"Best fix on {_text(label)}" for label, _ in groups)]]
+    rows.append(["---"] * len(rows[0]))
+    for name in sorted(titles):
+        cause = next(machine[name].cause for machine in answers if name in machine)
+        fixes = (_gains(machine[name]) if name in machine else "" for machine in answers)
+        rows.append([f"[{_text(titles[name])}](notebooks/{quote(name)}.ipynb)", _text(cause), *fixes])
+    return "".join(["\n", *(f"| {' | '.join(row)} |\n" for row in rows)])
+
+
+def _gains(answer: Answer) -> str:
+    stock, best = (f"{significant(fix.gain.estimate)}×" for fix in (answer.stock, answer.best))
+    return (
+        f"**{best}**, {_text(answer.rival)}{' (on a busy machine)' * answer.busy}. "
+        f"Stock PyTorch: {stock}, by {_text(answer.stock.changes)}"
+    )
 
 
 def replace_between_marks(document: Path, table: str, mark: str = "results") -> None:

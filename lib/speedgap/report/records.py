@@ -1,10 +1,12 @@
 """Everything that one run of a notebook measured, and its JSON file."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
@@ -17,6 +19,7 @@ from speedgap.timing.machine import Machine
 from speedgap.timing.results import Comparison
 from speedgap.timing.statistics import Ratio
 
+T = TypeVar("T")
 FORMAT = 1
 FILE_NAME = "results.json"
 # Names the folder for a headless run's results. Without it the notebook is being explored by hand.
@@ -92,7 +95,16 @@ class Record:
     works: dict[str, Work] = field(default_factory=dict)
     facts: dict[str, float] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)  # plain text, for reports made on other machines
+    example: bool = False  # a tour answers no question, and stays out of the README
     format: int = FORMAT
+
+    def all_comparisons(self) -> dict[str, Comparison]:
+        points = {
+            f"{key} at {sweep.parameter} {size}": point
+            for key, sweep in self.sweeps.items()
+            for size, point in sweep.points.items()
+        }
+        return self.ladders | self.comparisons | points
 
     def environment(self) -> Table:
         def listed(pairs: dict[str, Any], joint: str = " ") -> str:
@@ -109,12 +121,13 @@ class Record:
         return Table(("Run of", self.date), rows)
 
 
-_RECORD = TypeAdapter(Record)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def save_record(record: Record, path: Path) -> None:
     # A profile's path means nothing on another machine, and would reveal this one's folders.
-    write_atomically(path, _RECORD.dump_json(record, exclude={"profiles": {"__all__": {"path"}}}) + b"\n")
+    content = _adapter(Record).dump_json(record, exclude={"profiles": {"__all__": {"path"}}})
+    write_atomically(path, content + b"\n")
 
 
 def load_record(path: Path) -> Record:
@@ -122,17 +135,25 @@ def load_record(path: Path) -> Record:
 
 
 def parse_record(text: bytes, source: str) -> Record:
+    return validated(Record, read_versioned(text, source), source)
+
+
+def read_versioned(text: bytes, source: str) -> dict[str, Any]:
     try:
         content = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{source} is not whole JSON: {error}") from None
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{source} is not a speedgap record: it has no format number")
     if version > FORMAT:
         raise ValueError(f"{source} has format {version}, and this speedgap reads up to {FORMAT}: upgrade it")
+    return content
+
+
+def validated(kind: type[T], content: dict[str, Any], source: str) -> T:
     try:
-        return _RECORD.validate_python(content)
+        return _adapter(kind).validate_python(content)
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from speedgap.files import write_atomically
+from speedgap.optional import require
 from speedgap.report import pages
 from speedgap.report.execution import NotebookFailed, execute, parameter_names
 from speedgap.report.figures import figures_of
@@ -48,6 +49,7 @@ class Project:
 
     def reproduce(self, prefix: str = "", parameters: Mapping[str, Any] | None = None) -> dict[str, str]:
         """Run the notebooks whose names start with `prefix`, and return what failed, with the reasons."""
+        require("running a notebook", "papermill", "nbconvert", "ipykernel")
         parameters = parameters or {}
         failures = {}
         for notebook in self.notebooks(prefix, parameters):

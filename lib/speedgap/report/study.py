@@ -16,6 +16,7 @@ from speedgap import frameworks
 from speedgap.checks.work import Work, compare_work, count_work
 from speedgap.display import Table, duration
 from speedgap.files import write_atomically
+from speedgap.optional import install_command
 from speedgap.profilers.results import Profile
 from speedgap.profilers.run import profile
 from speedgap.report import prose
@@ -99,7 +100,6 @@ class Study:
         self.folder = Path(os.environ.get(OUTPUT_VARIABLE) or Path("..", "reports", "lab", name))
         frameworks.size_thread_pools(self.threads)
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         self.record = Record(
             name,
             title,
@@ -133,6 +133,7 @@ class Study:
                     jax.config.update("jax_platforms", "cpu")
         except ImportError:
             self.leave_out(f"Everything that needs {peer}, which is not installed.")
+            say(f"*To add it: `{install_command(_PEER_MODULES[peer][0])}`.*")
             return False
         if self.device == "cuda" and not _PEER_SEES_GPU.get(_PEER_MODULES[peer][0], lambda: True)():
             self.leave_out(f"Everything that needs {peer}, which is installed without its GPU support.")
@@ -219,7 +220,7 @@ class Study:
         show(compare_work(works, rows=rows))
         return works
 
-    def conclude(self, ladder: Comparison, *, cause: str, explanation: str) -> None:
+    def conclude(self, ladder: Comparison, *, cause: str, explanation: str, example: bool = False) -> None:
         """Put the short answer at the top, show what the run ran on, and save the record."""
         stock, best = (prose.best_fix(ladder, stock=stock) for stock in (True, False))
         fixes = [
@@ -238,7 +239,7 @@ class Study:
             prose.standing(ladder, best.name),
             ladder.busy,
         )
-        self.record = replace(self.record, answer=answer)
+        self.record = replace(self.record, answer=answer, example=example)
         save_record(self.record, self.folder / FILE_NAME)
         lines = [
             f"{fix.changes}: **{fix.gain}**, from {duration(answer.before)} to {duration(fix.seconds)}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from speedgap import frameworks
 from speedgap.checks.equality import Agreement, check_equal, plain
+from speedgap.optional import what_is_missing
 from speedgap.timing.load import LoadMeter, is_busy
 from speedgap.timing.results import Comparison, Timing
 from speedgap.timing.sampling import Opening, RemoteSampler, Sampler, settle
@@ -139,8 +140,8 @@ class _Race:
             yield
         except (Exception, SystemExit) as error:
             self.samplers.pop(name, None)
-            cause = " ".join(str(error).split())[:300]
-            self.note(name, status="failed", detail=f"{type(error).__name__}: {cause}", samples=())
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            self.note(name, status="failed", detail=what_is_missing(cause) or cause, samples=())
 
     def enter(
         self, name: str, entry: Entry, threads: int, workers: ExitStack, steps: int, seed: int | None

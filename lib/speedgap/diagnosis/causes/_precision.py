@@ -10,14 +10,7 @@ from typing import Any
 from speedgap.diagnosis.causes import Cause, Hook, Suspect
 from speedgap.diagnosis.evidence import Evidence
 from speedgap.diagnosis.records import Site
-from speedgap.diagnosis.source import (
-    Edit,
-    Rewrite,
-    Source,
-    find,
-    keyword,
-    last_name,
-)
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, keyword, last_name
 from speedgap.display import significant
 
 _HELPER = "\n\ndef {0}(tensor):\n{1}return tensor.float() if tensor.is_floating_point() else tensor\n"

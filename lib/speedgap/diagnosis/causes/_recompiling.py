@@ -6,13 +6,7 @@ from typing import Any
 
 from speedgap.diagnosis.evidence import Evidence, ranked
 from speedgap.diagnosis.records import Site
-from speedgap.diagnosis.source import (
-    Edit,
-    Source,
-    find,
-    keyword,
-    last_name,
-)
+from speedgap.diagnosis.source import Edit, Source, find, keyword, last_name
 
 
 def signature(args: Sequence[Any], options: dict[str, Any]) -> tuple[tuple[Any, str, Any], ...]:

@@ -4,10 +4,7 @@ import ast
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, share, sites
-from speedgap.diagnosis.source import (
-    Rewrite,
-    last_name,
-)
+from speedgap.diagnosis.source import Rewrite, last_name
 
 _CHECKS = ("isnan", "_is_any_true", "any", "ne", "_local_scalar_dense")
 

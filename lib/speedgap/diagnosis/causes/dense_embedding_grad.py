@@ -8,13 +8,7 @@ from typing import Any
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, ranked
 from speedgap.diagnosis.records import Op, Site
-from speedgap.diagnosis.source import (
-    Edit,
-    Rewrite,
-    Source,
-    keyword,
-    last_name,
-)
+from speedgap.diagnosis.source import Edit, Rewrite, Source, keyword, last_name
 
 # With more of the rows in use, a sparse gradient saves nothing.
 _ROWS_FOR_EACH_USED = 8

@@ -11,14 +11,7 @@ from speedgap.diagnosis.causes._tensorflow import is_overhead
 from speedgap.diagnosis.evidence import COMPILING, Evidence, share, sites
 from speedgap.diagnosis.outlining import decorate, span_between
 from speedgap.diagnosis.records import Op
-from speedgap.diagnosis.source import (
-    Edit,
-    Rewrite,
-    Source,
-    find,
-    keyword,
-    last_name,
-)
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, keyword, last_name
 from speedgap.diagnosis.steps import OPTIMIZER
 from speedgap.display import duration
 

@@ -4,11 +4,7 @@ import ast
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, share, sites
-from speedgap.diagnosis.source import (
-    Rewrite,
-    find,
-    keyword,
-)
+from speedgap.diagnosis.source import Rewrite, find, keyword
 
 _CHECKS = (
     "distributions.constraints:",

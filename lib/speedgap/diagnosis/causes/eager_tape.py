@@ -11,12 +11,7 @@ from speedgap.diagnosis.causes._tensorflow import is_overhead
 from speedgap.diagnosis.evidence import Evidence, share
 from speedgap.diagnosis.outlining import decorate, span_between
 from speedgap.diagnosis.records import Site
-from speedgap.diagnosis.source import (
-    Rewrite,
-    find,
-    keyword,
-    last_name,
-)
+from speedgap.diagnosis.source import Rewrite, find, keyword, last_name
 
 _FEWEST_STEPS = 3
 

@@ -4,9 +4,7 @@ import ast
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, share, sites
-from speedgap.diagnosis.source import (
-    Rewrite,
-)
+from speedgap.diagnosis.source import Rewrite
 
 
 def detect(seen: Evidence) -> Suspect | None:

@@ -9,15 +9,7 @@ from typing import Any
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, share, sites
 from speedgap.diagnosis.records import Sample, Site
-from speedgap.diagnosis.source import (
-    Edit,
-    Rewrite,
-    Source,
-    find,
-    keyword,
-    last_name,
-    names,
-)
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, keyword, last_name, names
 from speedgap.diagnosis.steps import MODEL
 
 _CALLEES = (

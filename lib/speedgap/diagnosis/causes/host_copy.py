@@ -8,11 +8,7 @@ from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.causes.list_to_tensor import CONSTRUCTORS
 from speedgap.diagnosis.evidence import Evidence, share, sites
 from speedgap.diagnosis.records import Site
-from speedgap.diagnosis.source import (
-    Rewrite,
-    last_name,
-    names,
-)
+from speedgap.diagnosis.source import Rewrite, last_name, names
 
 _COPIES = (".to", ".cuda", ".cpu", ".float", ".numpy", ".tolist", *CONSTRUCTORS)
 _SMALLEST_COPY = 2**12

@@ -7,10 +7,7 @@ from typing import Any
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, ranked, share
 from speedgap.diagnosis.records import Site
-from speedgap.diagnosis.source import (
-    Rewrite,
-    last_name,
-)
+from speedgap.diagnosis.source import Rewrite, last_name
 
 _READS = (".item", "builtins.float", "builtins.int", "builtins.bool")
 

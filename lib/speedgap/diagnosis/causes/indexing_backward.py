@@ -8,15 +8,7 @@ from collections.abc import Iterator
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, ranked
 from speedgap.diagnosis.records import Site
-from speedgap.diagnosis.source import (
-    LOOPS,
-    Edit,
-    Rewrite,
-    Source,
-    find,
-    last_name,
-    names,
-)
+from speedgap.diagnosis.source import LOOPS, Edit, Rewrite, Source, find, last_name, names
 
 _NODES = ("SelectBackward", "SliceBackward", "CopySlices", "IndexBackward", "IndexPutBackward")
 _FEWEST_SLICES, _SMALLEST_WHOLE = 6, 2**13

@@ -8,13 +8,7 @@ from collections.abc import Iterator
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, share, sites
 from speedgap.diagnosis.records import Op, Sample, Site
-from speedgap.diagnosis.source import (
-    Edit,
-    Rewrite,
-    Source,
-    keyword,
-    last_name,
-)
+from speedgap.diagnosis.source import Edit, Rewrite, Source, keyword, last_name
 
 _TYPED = {"FloatTensor": "float32", "Tensor": "float32", "DoubleTensor": "float64", "LongTensor": "int64"}
 _TENSORFLOW = ("constant", "constant_v1", "convert_to_tensor_v2_with_dispatch")

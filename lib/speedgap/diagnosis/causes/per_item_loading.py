@@ -8,13 +8,7 @@ from typing import Any
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, ranked, share, sites
 from speedgap.diagnosis.records import Site
-from speedgap.diagnosis.source import (
-    Edit,
-    Rewrite,
-    Source,
-    find,
-    last_name,
-)
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name
 
 # An item that takes longer is being decoded or augmented, which batching would not remove.
 _LONGEST_ITEM_SECONDS, _SMALLEST_BATCH = 400e-6, 8

@@ -8,10 +8,7 @@ from typing import Any
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import COMPILING, LOADING, Evidence, ranked, share, sites
 from speedgap.diagnosis.records import Sample, Site
-from speedgap.diagnosis.source import (
-    Rewrite,
-    keyword,
-)
+from speedgap.diagnosis.source import Rewrite, keyword
 
 _TWINS = {"predict": "predict_on_batch", "fit": "train_on_batch", "evaluate": "test_on_batch"}
 _FEWEST_CALLS = 4

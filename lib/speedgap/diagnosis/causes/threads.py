@@ -6,9 +6,7 @@ from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence
-from speedgap.diagnosis.source import (
-    Rewrite,
-)
+from speedgap.diagnosis.source import Rewrite
 
 _VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 

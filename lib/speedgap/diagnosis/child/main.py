@@ -1,5 +1,7 @@
 """Runs the script, contained, and leaves an `Observation` in the run's folder."""
 
+import __future__
+
 import ast
 import builtins
 import getpass
@@ -104,7 +106,9 @@ class Runner:
         return loops.with_counters(path, text, self.task.counts)
 
     def compile(self, path: str, tree: ast.Module | None = None) -> CodeType:
-        return compile(tree or self.parse(path), path, "exec", dont_inherit=True)
+        # A notebook's own `from __future__` lines are dropped, and this is the one that still matters.
+        flags = __future__.annotations.compiler_flag * self.plan.lazy_annotations * (path == self.plan.script)
+        return compile(tree or self.parse(path), path, "exec", flags, dont_inherit=True)
 
     def prepare(self) -> CodeType:
         plan, names = self.plan, {loops.NAME: loops}
@@ -133,7 +137,14 @@ class Runner:
         if self.plan.state:
             from speedgap.diagnosis.session import restore
 
-            return restore(self.plan.state, vars(self.module))
+            restore(
+                self.plan.state, vars(self.module), self.compile(self.plan.script, ast.Module(statements, []))
+            )
+            # Only imports, and what a patch has added or changed, still have to run.
+            plain = frames.trees[self.plan.script].body
+            statements = [
+                node for node, x in zip(statements, plain, strict=False) if ast.dump(x) not in self.plan.done
+            ]
         self.replay_started = time.monotonic()
         starts = cell_starts(self.plan.sources[self.plan.script])
         for start, end in zip(starts, [*starts[1:], self.plan.history + 1], strict=True):

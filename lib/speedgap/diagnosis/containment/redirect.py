@@ -63,7 +63,7 @@ class _Redirector:
     def translate(self, accesses: tuple[Access, ...], function: Any, /, *args: Any, **options: Any) -> Any:
         values, given = list(args), {}
         for index, name, how in accesses:
-            path = values[index] if index < len(values) else options.get(name)
+            path: Any = values[index] if index < len(values) else options.get(name)
             if not self.concerns(path):
                 continue
             method = how if isinstance(how, str) else how(*args, **options)
