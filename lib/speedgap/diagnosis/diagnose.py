@@ -127,6 +127,9 @@ def diagnose(
     )
     lines = ranked((sample.stack[-1].place, sample.seconds) for sample in seen.all_samples)
     places = {sample.stack[-1].place: sample.stack[-1] for sample in seen.all_samples}
+    lost = (
+        f"{e.cause}: {e.rewrite.title}: {e.lost}." for e in trials.entrants if e.lost and e.cause in rewrites
+    )
     idle = [sample for sample in seen.samples if not seen.is_array_work(sample)]
     return Diagnosis(
         program.name,
@@ -139,11 +142,7 @@ def diagnose(
         [finding for finding, _ in found],
         fixes,
         keeping[-1].patch if keeping else "",
-        [
-            f"{e.cause}: {e.rewrite.title}: {e.lost}."
-            for e in trials.entrants
-            if e.lost and e.cause in rewrites
-        ],
+        list(dict.fromkeys(lost)),
         runs.mode,
         [*seen.run.notes, *load_notes],
         bool(load_notes),

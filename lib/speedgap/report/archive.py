@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from speedgap.files import write_atomically
-from speedgap.report.execution import NotebookFailed, execute_as_script
+from speedgap.report.execution import NotebookFailed, execute_as_script, uses_magics
 from speedgap.report.records import FILE_NAME, parse_record
 from speedgap.report.reproduce import Project
 
@@ -25,6 +25,9 @@ def pack_records(
         raise ValueError(f"{archive} exists already: move it, or name another with --archive")
     failures, content = {}, io.BytesIO()
     for notebook in project.notebooks(prefix, parameters):
+        if uses_magics(notebook):
+            project.tell(f"{notebook.stem} is skipped: its magics need Jupyter")
+            continue
         started = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
             try:

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,11 @@ def parameter_names(notebook: Path) -> set[str]:
         for line in "".join(cell["source"]).splitlines()
         if "=" in line.partition("#")[0]
     }
+
+
+def uses_magics(notebook: Path) -> bool:
+    sources = ("".join(cell["source"]) for cell in _cells(notebook) if cell["cell_type"] == "code")
+    return any(re.search(r"^[%!]", source, re.MULTILINE) for source in sources)
 
 
 def _cells(notebook: Path) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name, read_first
 
 _BATCH_OF_ONE = re.compile(r"(\.(un)?squeeze\((dim=)?0\)|\[None(, (:|\.\.\.))?\])$")
+_FLAT_ROW = re.compile(r"\.(view|reshape)\(1, ?-1\)$")
 
 
 class Sink(NamedTuple):
@@ -60,6 +62,12 @@ def _tensor_under(node: Any) -> ast.expr:
     return node
 
 
+def _only_assigns(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.With):
+        return all(map(_only_assigns, statement.body))
+    return isinstance(statement, ast.Assign)
+
+
 def _is_tensor_assignment(statement: Any) -> bool:
     leaves_torch = {"item", "float", "int", "numpy", "tolist"} & set(
         map(last_name, find(statement, ast.Call))
@@ -76,6 +84,9 @@ class SampleLoop:
         self.source, self.node = source, node
         self.head = node if isinstance(node, ast.For) else node.generators[0]
         body = node.body if self.head is node else []
+        # A block such as `with torch.no_grad():` that holds a sink is taken to cover the whole body.
+        self.blocks = [s for s in body if isinstance(s, ast.With) and any(map(sink_of, s.body))]
+        body = [inner for s in body for inner in (s.body if s in self.blocks else [s])]
         self.steps = [statement for statement in body if not sink_of(statement)]
         sinks = list(filter(None, map(sink_of, body))) if body else [Sink("value", node, node.elt)]
         self.tallies = [sink for sink in sinks if sink.kind == "sum" and isinstance(sink.value, ast.Constant)]
@@ -97,9 +108,7 @@ class SampleLoop:
         }
 
     def rewrites(self) -> Iterator[Rewrite]:
-        plain = all(isinstance(step, ast.Assign) for step in self.steps) and not getattr(
-            self.head, "ifs", None
-        )
+        plain = all(map(_only_assigns, self.steps)) and not getattr(self.head, "ifs", None)
         if plain and self.sinks and self.wholes:
             yield from self._direct()
             yield self._mapped()
@@ -113,6 +122,10 @@ class SampleLoop:
         ends = (self.source.span(call)[1] for call in reads)
         return [Edit(self.source.file, end - len(".item()"), end, "") for end in ends]
 
+    def _lines(self, steps: Sequence[Any], edits: Sequence[Edit]) -> list[str]:
+        texts = ((self.source.indent(step), self.source.code(step, edits)) for step in steps)
+        return [line.removeprefix(indent) for indent, text in texts for line in text.split("\n")]
+
     def _direct(self, stacked: bool = False) -> Iterator[Rewrite]:
         """As one would write it by hand, which suits a model that takes batches."""
         source, (torch, _) = self.source, self.source.module("torch")
@@ -125,7 +138,10 @@ class SampleLoop:
             if extra := _BATCH_OF_ONE.search(source.code(node)):
                 end = source.span(node)[1]
                 edits.append(Edit(source.file, end - len(extra[0]), end, ""))
-        lines = [source.code(step, edits) for step in self.steps]
+            elif flat := _FLAT_ROW.search(source.code(node)):
+                end = source.span(node)[1]
+                edits.append(Edit(source.file, end - len(flat[0]), end, ".flatten(1)"))
+        lines = self._lines(self.steps, edits)
         results = [source.code(value, edits) for value in self.values]
         # A loss may be a mean over the batch, or one value for each sample.
         for total in (f"{{}} * len({next(iter(self.wholes.values()))})", "{}.sum()"):
@@ -140,10 +156,8 @@ class SampleLoop:
             source.replace(part, items[whole] + "[None]" * isinstance(getattr(part, "slice", 0), ast.Slice))
             for part, whole in wholes.items()
         ]
-        *body, returned = (
-            *(source.code(step, [*edits, *reads]) for step in steps),
-            ", ".join(source.code(value, [*edits, *reads]) for value in values),
-        )
+        body = self._lines(steps, [*edits, *reads])
+        returned = ", ".join(source.code(value, [*edits, *reads]) for value in values)
         name = source.unused("one_sample")
         lines = [f"def {name}({', '.join(items.values())}):"]
         lines += [source.tab + line for line in (*body, f"return {returned}")]
@@ -196,7 +210,12 @@ class SampleLoop:
         if f"{torch}." not in "".join(lines + results):
             edits = []
         if self.head is node:
-            return Rewrite(title, [*edits, source.replace_lines([node], "\n".join(lines + collected))])
+            text = "\n".join(lines + collected)
+            for block in self.blocks:
+                text = (
+                    f"with {', '.join(map(ast.unparse, block.items))}:\n{textwrap.indent(text, source.tab)}"
+                )
+            return Rewrite(title, [*edits, source.replace_lines([node], text)])
         if lines:
             edits.append(source.before(source.enclosing(node, ast.stmt), "\n".join(lines)))
         parent = source.parent(node)

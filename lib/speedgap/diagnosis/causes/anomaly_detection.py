@@ -1,12 +1,19 @@
 """Autograd's debugging mode, left on."""
 
 import ast
+import sys
+from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, share, sites
 from speedgap.diagnosis.source import Rewrite, last_name
 
 _CHECKS = ("isnan", "_is_any_true", "any", "ne", "_local_scalar_dense")
+
+
+def _set_directly(enabled: bool, *_: Any, **__: Any) -> bool | None:
+    """The usual switches call this too, and so does code that restores the mode."""
+    return (enabled and not sys._getframe(3).f_globals["__name__"].startswith("torch")) or None
 
 
 def detect(seen: Evidence) -> Suspect | None:
@@ -18,7 +25,9 @@ def detect(seen: Evidence) -> Suspect | None:
     edits = []
     for site in switches:
         source = seen.source(site)
-        if (call := source.at(site, ast.Call)) and last_name(call).endswith("detect_anomaly"):
+        if (call := source.at(site, ast.Call)) and last_name(call).endswith(
+            ("detect_anomaly", "anomaly_enabled")
+        ):
             torch, imports = source.module("torch")
             off = source.replace(call, f"{torch}.autograd.set_detect_anomaly(False)")
             alone = isinstance(source.parent(call), ast.Expr)
@@ -39,5 +48,6 @@ CAUSE = Cause(
     hooks=[
         ("torch.autograd.anomaly_mode", "set_detect_anomaly.__init__", lambda _, mode, *a, **k: mode or None),
         ("torch.autograd.anomaly_mode", "detect_anomaly.__init__", lambda *_, **__: True),
+        ("torch", "set_anomaly_enabled", _set_directly),
     ],
 )

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from speedgap.diagnosis.causes import Cause, Suspect
-from speedgap.diagnosis.evidence import Evidence, share, sites
+from speedgap.diagnosis.evidence import LOADING, Evidence, share, sites
 from speedgap.diagnosis.records import Op, Sample, Site
-from speedgap.diagnosis.source import Edit, Rewrite, Source, keyword, last_name
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, keyword, last_name
 
 _TYPED = {"FloatTensor": "float32", "Tensor": "float32", "DoubleTensor": "float64", "LongTensor": "int64"}
 _TENSORFLOW = ("constant", "constant_v1", "convert_to_tensor_v2_with_dispatch")
@@ -17,6 +17,8 @@ CONSTRUCTORS = (
     *(f"tensorflow.{name}" for name in _TENSORFLOW),
     ".new_tensor",
 )
+_NAMES = {name.rpartition(".")[2] for name in CONSTRUCTORS}
+_AROUND_A_CONSTRUCTOR = ("lift_fresh", "empty", "_to_copy", "detach")
 # Copying an array takes about a nanosecond an element, and walking a list tens.
 _WALKING_SECONDS, _FEWEST_ELEMENTS = 8e-9, 24
 
@@ -39,7 +41,14 @@ def walks_a_list(seen: Evidence, site: Site) -> bool:
 
 
 def detect(seen: Evidence) -> Suspect | None:
-    samples = seen.where(lambda sample: sample.callee in CONSTRUCTORS)
+    # A constructor may also be reached through `map`, `partial` or a library, and then shows by its result.
+    lifts = {op.stack[-1] for op in seen.ops if op.stack and op.name == "lift_fresh"}
+    lifts -= {op.stack[-1] for op in seen.ops if op.stack and op.name not in _AROUND_A_CONSTRUCTOR}
+    samples = seen.where(
+        lambda s: (
+            s.callee in CONSTRUCTORS or (s.stack[-1] in lifts and not s.within(*LOADING, "numpy", "PIL"))
+        )
+    )
     slow = [site for site in sites(samples) if walks_a_list(seen, site)]
     if not slow:
         return None
@@ -55,8 +64,14 @@ def _rewrites(seen: Evidence, samples: list[Sample]) -> Iterator[Rewrite]:
         edits: list[Edit] = []
         for site, callee in callees.items():
             source = seen.source(site)
-            if (call := source.at(site, ast.Call)) and call.args:
-                made = [op.dtype for op in _made_at(seen, site)[:1]]
+            made = [op.dtype for op in _made_at(seen, site)[:1]]
+            maps = [call for call in find(source.statement(site), ast.Call) if last_name(call) == "map"]
+            if maps and callee not in _NAMES:
+                numpy, imports = source.module("numpy", "np")
+                function, typed = maps[0].args[0], "".join(f", dtype={numpy}.{dtype}" for dtype in made)
+                through = f"lambda items: {source.code(function)}({numpy}.array(items{typed}))"
+                edits += [source.replace(function, through), *imports]
+            elif (call := source.at(site, ast.Call)) and call.args:
                 dtype = _TYPED.get(callee) or "".join(made) or (how if how == "float32" else "")
                 edits += _through_array(source, call, callee, dtype, how == "tensors")
         yield Rewrite("stack the items with NumPy first" if how != "tensors" else "stack the tensors", edits)
