@@ -51,6 +51,38 @@ def test_convolutions_and_their_gradients_agree(tf, inputs, outputs, kernel, str
     assert count_work(in_tensorflow).matrix_flops == expected
 
 
+@pytest.mark.parametrize(
+    ("in_torch", "layer", "options"),
+    [
+        (nn.Conv1d(6, 4, 3), "Conv1D", {"filters": 4, "kernel_size": 3}),
+        (nn.ConvTranspose1d(6, 4, 3), "Conv1DTranspose", {"filters": 4, "kernel_size": 3}),
+        (nn.Linear(6, 4), "EinsumDense", {"equation": "abc,cd->abd", "output_shape": (6, 4)}),
+        (nn.LSTM(6, 4, batch_first=True), "LSTM", {"units": 4}),
+    ],
+)
+def test_no_framework_is_charged_for_the_gradient_of_its_input(tf, in_torch, layer, options):
+    in_keras, x = getattr(tf.keras.layers, layer)(**options), tf.ones((2, 6, 6))
+
+    def in_tensorflow():
+        with tf.GradientTape() as tape:
+            y = in_keras(x)
+        tape.gradient(y, in_keras.trainable_variables)
+
+    in_tensorflow()
+    ours = count_work(lambda: in_torch(torch.ones(2, 6, 6))[0].sum().backward()).matrix_flops
+    # Keras runs one extra step of a recurrent cell, to learn its shapes.
+    assert count_work(in_tensorflow).matrix_flops == pytest.approx(ours, rel=0.05 * (layer == "LSTM"))
+
+
+@pytest.mark.gpu
+def test_cudnns_recurrent_layers_count_as_the_cpus_do():
+    def flops(device):
+        layers, x = nn.LSTM(8, 4, 2, device=device), torch.ones(5, 2, 8, device=device)
+        return count_work(lambda: layers(x)[0].sum().backward()).matrix_flops
+
+    assert flops("cuda") == flops("cpu")
+
+
 def test_what_pytorchs_own_counter_misses():
     x, q = torch.ones(5, 2, 8), torch.ones(1, 2, 6, 4)
     assert count_work(lambda: nn.LSTM(8, 4)(x)).matrix_flops == 2 * 10 * 16 * 12

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.record import should_record_backprop
 from tensorflow.python.framework import op_callbacks
 
 from speedgap.checks.work import Kind, Operation, einsum_flops
@@ -67,8 +68,31 @@ def _python_shape(value: Any) -> Any:
     return list(getattr(value, "shape", ()))
 
 
+class _Pruner:
+    """Spots the gradient of a network's own input, which a graph prunes and PyTorch never computes."""
+
+    def __init__(self) -> None:
+        self.weights: dict[int, Any] = {}  # of first layers whose backward pass is still to come
+
+    def prunes(self, name: str, inputs: Any) -> bool:
+        if name == "MatMul" or len(inputs) < 2:  # its own gradient function skips what is not needed
+            return False
+        data, weight = inputs[2 if name.endswith("BackpropInput") else 0], inputs[1]
+        if not _is_taped(weight):
+            return self.weights.pop(id(weight), None) is not None
+        if not _is_taped(data):
+            self.weights[id(weight)] = weight
+        return False
+
+
+def _is_taped(value: Any) -> bool:
+    return tf.is_tensor(value) and should_record_backprop([getattr(value, "handle", value)])
+
+
 @contextmanager
 def watch(report: Callable[[Operation], None]) -> Iterator[None]:
+    pruner = _Pruner()
+
     def callback(
         op_type: Any, inputs: Any, attributes: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> None:
@@ -79,6 +103,8 @@ def watch(report: Callable[[Operation], None]) -> Iterator[None]:
         output = _shape(outputs[0]) if outputs else ()
         named = dict(zip(attributes[::2], attributes[1::2], strict=True)) if attributes else {}
         kind, flops = _cost(name, shapes, output, named)
+        if kind in ("product", "convolution") and pruner.prunes(name, inputs):
+            return
         typed = [value.dtype.name for value in (*(outputs or ()), *inputs[::-1]) if tf.is_tensor(value)]
         stride, device = (), "cpu"
         if kind == "convolution":

@@ -18,12 +18,13 @@ def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> i
     return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
-def _recurrent_layer(inputs: torch.Tensor, input_weight: torch.Tensor, state_weight: torch.Tensor) -> int:
-    return 2 * math.prod(inputs.shape[:-1]) * (input_weight.numel() + state_weight.numel())
+def _linear(inputs: torch.Tensor, *weights: torch.Tensor) -> int:
+    return 2 * math.prod(inputs.shape[:-1]) * sum(weight.numel() for weight in weights if weight.ndim > 1)
 
 
-def _linear(inputs: torch.Tensor, weight: torch.Tensor) -> int:
-    return 2 * math.prod(inputs.shape[:-1]) * weight.numel()
+def _recurrent_backward(inputs: torch.Tensor, *weights: torch.Tensor) -> int:
+    """The first weight meets the input, whose gradient counts only if it is wanted."""
+    return 2 * _linear(inputs, *weights) - _linear(inputs, weights[0]) * (not inputs.requires_grad)
 
 
 # Products for which PyTorch's own counter has no formula, from their positional arguments.
@@ -39,8 +40,10 @@ _PRODUCTS: dict[str, Callable[..., int]] = {
     "baddbmm": lambda _, a, b: 2 * a.numel() * b.shape[-1],
     "mkldnn_linear": lambda x, weight, *_: _linear(x, weight),
     "mkldnn_linear_backward": lambda x, _, weight, wanted: _linear(x, weight) * sum(wanted[:2]),
-    "mkldnn_rnn_layer": lambda *args: _recurrent_layer(*args[:3]),
-    "mkldnn_rnn_layer_backward": lambda *args: 2 * _recurrent_layer(*args[:3]),
+    "mkldnn_rnn_layer": lambda *args: _linear(*args[:3]),
+    "mkldnn_rnn_layer_backward": lambda *args: _recurrent_backward(*args[:3]),
+    "_cudnn_rnn": lambda inputs, weights, *_: _linear(inputs, *weights),
+    "_cudnn_rnn_backward": lambda inputs, weights, *_: _recurrent_backward(inputs, *weights),
     "_scaled_dot_product_flash_attention_for_cpu": lambda *args: _attention(*args[:3]),
     "_scaled_dot_product_flash_attention_for_cpu_backward": lambda *args: 2 * _attention(*args[1:4]),
 }
