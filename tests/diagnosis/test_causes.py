@@ -51,8 +51,10 @@ def test_cause_line_and_fix(script, write, git_apply):
         if cause in BY_MACHINE:
             suspect = CAUSES[cause].detect(seen)
         else:
-            finding, suspect = find_causes(seen, None)[0]
+            found = find_causes(seen, None)
+            finding, suspect = found[0]
             assert finding.cause == cause and finding.evidence
+            assert script.stem != "pairs" or len(found) == 1, "the loop's slices are not a second cause"
         place = program.place(suspect.site)
         assert place.file == file and (place.line == line or cause == "dispatch-overhead")
         rewrite = first_that_works(Trials(seen, runs, print), cause, suspect.rewrites)

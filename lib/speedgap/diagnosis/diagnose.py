@@ -61,7 +61,7 @@ def find_causes(seen: Evidence, trials: Trials | None) -> list[tuple[Finding, Su
             cost = trials.saving(cause.id, suspect.rewrites) if trials else 0.0
         threshold = _TRIAL_THRESHOLD if suspect.share is None else THRESHOLD
         if cost >= threshold and cost * seen.pace.seconds >= _SHORTEST_FINDING_SECONDS:
-            seen.claim(suspect.samples)
+            seen.claim(suspect.samples, suspect.ops)
             seen.found.append(cause.id)
             facts: dict[str, Any] = {
                 "cause": cause.id,

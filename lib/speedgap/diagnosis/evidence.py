@@ -53,10 +53,13 @@ class Evidence:
         self.steady = [sample for sample in self.all_samples if start < sample.time <= end]
         self.samples = list(self.all_samples)  # those that no cause has claimed; `seconds` is now a share
         self.found: list[str] = []
+        self._claimed: set[int] = set()
 
-    def claim(self, samples: Iterable[Sample]) -> None:
-        claimed = set(map(id, samples))
-        self.samples = [sample for sample in self.samples if id(sample) not in claimed]
+    def claim(self, samples: Iterable[Sample], ops: Iterable[Op]) -> None:
+        """Their time has its cause, and no later one may count it again."""
+        self._claimed.update(map(id, (*samples, *ops)))
+        self.samples = [sample for sample in self.samples if id(sample) not in self._claimed]
+        vars(self).pop("_share_a_second", None)
 
     def where(self, test: Callable[[Sample], Any]) -> list[Sample]:
         return list(filter(test, self.samples))
@@ -89,13 +92,13 @@ class Evidence:
     @cached_property
     def _share_a_second(self) -> dict[Site, float]:
         """Each site's sampled share is split among its operations by their inspected times."""
-        sampled = ranked((sample.stack[-1], sample.seconds) for sample in self.all_samples)
+        sampled = ranked((sample.stack[-1], sample.seconds) for sample in self.samples)
         inspected = ranked((op.stack[-1], op.seconds) for op in self.ops if op.stack)
         return {site: sampled.get(site, 0) / seconds for site, seconds in inspected.items() if seconds}
 
     def op_share(self, ops: Sequence[Op], part: Callable[[Op], float] = lambda op: 1.0) -> float:
         """The share of the run in these operations, or in a `part` of each: the lesser of two estimates."""
-        ops = [op for op in ops if op.stack]
+        ops = [op for op in ops if op.stack and id(op) not in self._claimed]
         sampled = sum(op.seconds * part(op) * self._share_a_second.get(op.stack[-1], 0) for op in ops)
         if not self.run.whole_steps or not self.step:
             return sampled

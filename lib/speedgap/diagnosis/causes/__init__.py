@@ -8,7 +8,7 @@ from typing import Any
 
 from speedgap.diagnosis.child.inspection import Probe
 from speedgap.diagnosis.evidence import Evidence
-from speedgap.diagnosis.records import Sample, Site
+from speedgap.diagnosis.records import Op, Sample, Site
 from speedgap.diagnosis.source import Rewrite
 
 # A module, a function in it, and what to record of a call: something hashable, or None for nothing.
@@ -22,6 +22,7 @@ class Suspect:
     evidence: str
     rewrites: Iterable[Rewrite] = ()  # alternatives, the likeliest first
     samples: Sequence[Sample] = ()  # which no later cause may count again
+    ops: Sequence[Op] = ()  # nor these
 
 
 @dataclass(frozen=True)

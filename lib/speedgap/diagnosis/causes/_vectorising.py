@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name, read_first
+from speedgap.diagnosis.source import Edit, Rewrite, Source, apply_edits, find, last_name, read_first
 
 _BATCH_OF_ONE = re.compile(r"(\.(un)?squeeze\((dim=)?0\)|\[None(, (:|\.\.\.))?\])$")
 _FLAT_ROW = re.compile(r"\.(view|reshape)\(1, ?-1\)$")
@@ -77,6 +77,34 @@ def _is_tensor_assignment(statement: Any) -> bool:
     )
 
 
+def _as_choice(source: Source, branch: ast.If) -> list[Edit]:
+    """Two branches that differ only in a value become one statement, with `torch.where`."""
+    if not len(branch.body) == len(branch.orelse) == 1:
+        return []
+    sides: list[Any] = [*branch.body, *branch.orelse]
+    values = [getattr(sink_of(side) or side, "value", None) for side in sides]
+    shapes = {x and source.code(side, [source.replace(x, "")]) for side, x in zip(sides, values, strict=True)}
+    if len(shapes) > 1 or None in shapes:
+        return []
+    test, first, second = map(source.code, (branch.test, *values))
+    choice = f"{source.module('torch')[0]}.where(({test}) != 0, {first}, {second})"
+    return [source.replace(branch, source.code(sides[0], [source.replace(values[0], choice)]))]
+
+
+def vectorised(source: Source, node: Any) -> Iterator[Rewrite]:
+    branches = [s for s in getattr(node, "body", ()) if isinstance(s, ast.If)]
+    if choices := [edit for branch in branches for edit in _as_choice(source, branch)]:
+        straight = Source(source.file, apply_edits(source.text, choices))
+        loop = next(other for other in find(straight.tree, ast.For) if other.lineno == node.lineno)
+        # The whole loop is replaced, so only that edit's end differs between the two texts.
+        start, growth = source.span(node)[0], len(straight.text) - len(source.text)
+        for rewrite in SampleLoop(straight, loop).whole_rewrites():
+            edits = [e._replace(end=e.end - growth) if e.end > start else e for e in rewrite.edits]
+            yield Rewrite(rewrite.title, edits)
+    yield from SampleLoop(source, node).whole_rewrites()
+    yield from SampleLoop(source, node).mapped_ahead()
+
+
 class SampleLoop:
     """A `for` loop of assignments and sinks, or a comprehension."""
 
@@ -107,14 +135,12 @@ class SampleLoop:
             n: items[n.id] for n in find(self.code, ast.Name) if n.id in items and n not in indices
         }
 
-    def rewrites(self) -> Iterator[Rewrite]:
+    def whole_rewrites(self) -> Iterator[Rewrite]:
         plain = all(map(_only_assigns, self.steps)) and not getattr(self.head, "ifs", None)
         if plain and self.sinks and self.wholes:
             yield from self._direct()
             yield self._mapped()
             yield from self._direct(stacked=True)
-        if self.head is self.node and self.wholes:
-            yield from self._mapped_ahead()
 
     def _without_reads(self) -> list[Edit]:
         """A batch has no single number to read, so each `.item()` on the way goes."""
@@ -170,8 +196,10 @@ class SampleLoop:
         title = "map the loop's body over the batch with torch.vmap"
         return self._rewrite(title, lines, results, "{}.sum(0)")
 
-    def _mapped_ahead(self) -> Iterator[Rewrite]:
+    def mapped_ahead(self) -> Iterator[Rewrite]:
         """Only the tensor work that opens the body leaves the loop, which keeps its branches and prints."""
+        if self.head is not self.node or not self.wholes:
+            return
         source, body = self.source, self.node.body
         opening = list(takewhile(_is_tensor_assignment, body))
         needed = read_first(body[len(opening) :])

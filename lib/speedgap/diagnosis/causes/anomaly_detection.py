@@ -37,7 +37,7 @@ def detect(seen: Evidence) -> Suspect | None:
     )
     site = (switches or sites(samples) or checks[0].stack[-1:])[0]
     rewrites = [Rewrite("turn anomaly detection off", edits)]
-    return Suspect(site, share(samples) + seen.op_share(checks), evidence, rewrites, samples)
+    return Suspect(site, share(samples) + seen.op_share(checks), evidence, rewrites, samples, checks)
 
 
 CAUSE = Cause(

@@ -45,7 +45,7 @@ def detect(seen: Evidence) -> Suspect | None:
         "and the optimizer then updates them all."
     )
     made = made or [largest.origin[-1]]
-    return Suspect(made[0], seen.op_share(ops), evidence, _rewrites(seen, made))
+    return Suspect(made[0], seen.op_share(ops), evidence, _rewrites(seen, made, lookups), ops=ops)
 
 
 def _rows(op: Op) -> int:
@@ -53,9 +53,19 @@ def _rows(op: Op) -> int:
     return max(math.prod(shape) for shape in op.shapes if shape != op.output) // op.output[1] or 1
 
 
-def _rewrites(seen: Evidence, made: list[Site]) -> Iterator[Rewrite]:
+def _rewrites(seen: Evidence, made: list[Site], lookups: list[Op]) -> Iterator[Rewrite]:
     calls = [(seen.source(site), seen.source(site).at(site, ast.Call)) for site in made]
     sparse = [source.set_keyword(call, "sparse", "True") for source, call in calls if call]
+    for site in (op.origin[-1] for op in lookups if op.node.startswith("IndexBackward")):
+        source = seen.source(site)
+        if pick := source.at(site, ast.Subscript):
+            (torch, imports), rows, table = (
+                source.module("torch"),
+                source.code(pick.slice),
+                source.code(pick.value),
+            )
+            lookup = f"{torch}.nn.functional.embedding({rows}, {table}, sparse=True)"
+            sparse += [*imports, source.replace(pick, lookup)]
     optimizers = [event for event in seen.events(CAUSE.id, "optimizer") if event.detail[1].startswith("Adam")]
     if not optimizers:
         yield Rewrite("give the table sparse gradients", sparse)

@@ -28,7 +28,7 @@ def detect(seen: Evidence) -> Suspect | None:
         f"Backward fills and adds a whole {'×'.join(map(str, worst.output))} gradient for each of about "
         f"{seen.per_step([worst.calls]):,.0f} slices a step."
     )
-    return Suspect(culprits[0], seen.op_share(ops), evidence, _rewrites(seen, culprits))
+    return Suspect(culprits[0], seen.op_share(ops), evidence, _rewrites(seen, culprits), ops=ops)
 
 
 def _rewrites(seen: Evidence, culprits: list[Site]) -> Iterator[Rewrite]:

@@ -1,6 +1,7 @@
 """Batches put together in Python, one small item at a time."""
 
 import ast
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,25 @@ from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name
 _LONGEST_ITEM_SECONDS, _SMALLEST_BATCH = 400e-6, 8
 _ARGUMENTS = ("dataset", "batch_size", "shuffle", "sampler")
 _FETCHING = {"select", "slice", "unsqueeze", "detach", "_local_scalar_dense", "lift_fresh", "index", "clone"}
+_MOST_ELEMENTS_IN_MEMORY = 2**26
+_IN_MEMORY = """
+
+def {name}(loader):
+    \"""The same batches, cut from one collated copy of the data set, whose items must never change.\"""
+    everything = range(len(loader.dataset))
+    whole = loader.collate_fn([loader.dataset[index] for index in everything])
+
+    def pick(rows, part=whole):
+        rows = {torch}.as_tensor(rows)
+        if isinstance(part, dict):
+            return {{key: pick(rows, value) for key, value in part.items()}}
+        return part[rows] if {torch}.is_tensor(part) else [pick(rows, value) for value in part]
+
+    return {torch}.utils.data.DataLoader(
+        everything, batch_sampler=loader.batch_sampler, collate_fn=pick, generator=loader.generator
+    )
+
+"""
 
 
 def detect(seen: Evidence) -> Suspect | None:
@@ -42,6 +62,23 @@ def _batched(seen: Evidence, homes: list[Site]) -> Iterator[Rewrite]:
     for chosen in (homes, homes[:1]):
         edits = [edit for site in chosen for edit in _sample_whole_batches(seen.source(site), site)]
         yield Rewrite("index the data set with whole batches", edits)
+    a_batch = seen.per_step(op.calls * math.prod(op.output) for op in seen.ops if op.name == "stack")
+    if seen.step and 0 < a_batch * seen.step.length < _MOST_ELEMENTS_IN_MEMORY:
+        edits = [edit for site in homes for edit in _collate_once(seen.source(site), site)]
+        yield Rewrite("collate the data set once, and index that", edits)
+
+
+def _collate_once(source: Source, site: Site) -> list[Edit]:
+    """For a data set that takes only single indices. The trial shows whether its items ever change."""
+    if not (call := source.at(site, ast.Call)):
+        return []
+    (torch, imports), name, (start, end) = (
+        source.module("torch"),
+        source.unused("in_memory"),
+        source.span(call),
+    )
+    helper = source.at_start(_IN_MEMORY.format(name=name, torch=torch).replace("    ", source.tab))
+    return [*imports, helper, Edit(source.file, start, start, f"{name}("), Edit(source.file, end, end, ")")]
 
 
 def _sample_whole_batches(source: Source, site: Site) -> list[Edit]:

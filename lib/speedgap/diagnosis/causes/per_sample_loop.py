@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
-from speedgap.diagnosis.causes._vectorising import SampleLoop, sink_of
+from speedgap.diagnosis.causes._vectorising import sink_of, vectorised
 from speedgap.diagnosis.evidence import Evidence, ranked, share
 from speedgap.diagnosis.records import Loop, Op, Site
 from speedgap.diagnosis.source import find, names, read_first
@@ -84,9 +84,8 @@ def _judge(seen: Evidence, loop: Loop) -> Suspect | None:
         f"The loop makes {count:,} passes of one sample each, and each pays every operation's overhead."
     )
     cost = share(samples) + seen.op_share(backward)
-    return Suspect(
-        Site(source.file, next(iter(lines))), cost, evidence, SampleLoop(source, node).rewrites(), samples
-    )
+    site = Site(source.file, next(iter(lines)))
+    return Suspect(site, cost, evidence, vectorised(source, node), samples, backward)
 
 
 def _steps_through_time(ops: list[Op], products: list[Op]) -> bool:

@@ -1,5 +1,6 @@
 """Tells the user's files from libraries, keeps imports off the clock, and acts when a library arrives."""
 
+import glob
 import importlib._bootstrap
 import os
 import site
@@ -26,9 +27,18 @@ _depth = 0
 
 
 @cache
+def _holds_packages(folder: str) -> bool:
+    """As after `pip install --target`."""
+    return bool(glob.glob("*.dist-info", root_dir=folder))
+
+
+@cache
 def is_user_file(path: str) -> bool:
     generated = os.environ.get("SPEEDGAP_SCRATCH", "\0")
     installed = "/site-packages/" in path or "/dist-packages/" in path
+    installed |= any(
+        path.startswith(os.path.join(folder, "")) and _holds_packages(folder) for folder in sys.path[1:]
+    )
     return os.path.isabs(path) and not installed and not path.startswith((*_LIBRARIES, generated))
 
 

@@ -196,7 +196,10 @@ class Watch(Task):
         clock.hold(1)
         self.inspector.ops = self.ops_by_loop.setdefault(loop.site, {})
         for framework in FRAMEWORKS:
-            if framework in sys.modules:
+            # One that is still being imported has only called on some module of the user's.
+            if framework in sys.modules and not getattr(
+                sys.modules[framework].__spec__, "_initializing", False
+            ):
                 self.inspector.watch(framework)
         self.inspected, self.window_start = loop, perf_counter()
         self.due[loop.site] = clock.now() + max(0.2, 2 * (clock.now() - loop.timed[0][1]))
