@@ -1,21 +1,23 @@
-"""Measures every target. Words on the command line select rows; a whole table is written to docs/speed.md."""
+"""Measures the targets. Words on the command line select rows, and a whole table is written to docs/speed.md.
+
+`diagnose` and `models` name two long suites, which run only when asked for.
+"""
 
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
+from functools import partial
 
 import jax
 import torch
 
-from benchmarks import recurrent
+from benchmarks import diagnosis, models, recurrent
+from benchmarks.report import report
 from benchmarks.targets import GPU_TARGETS, GROUPS, LEVEL, TARGETS
 from speedgap import compare, scan
-from speedgap.display import Table, duration, quantity, significant
-from speedgap.report.pages import replace_between_marks
-from speedgap.timing.machine import describe_machine
+from speedgap.display import duration, quantity, significant
 
 HEADER = ("Work", "Eager", "speedgap", "Against", "Its time", "Speed-up (95%)", "Must", "Goal", "Verdict")
 
@@ -106,6 +108,18 @@ def memory_rows():
     )
 
 
+def interface_rows():
+    commands = {"import speedgap": ["-c", "import speedgap"], "speedgap --help": ["-m", "speedgap", "--help"]}
+    for name, words in commands.items():
+        run = partial(subprocess.run, [sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
+        seconds = compare({name: run}, rounds=5)[name].median
+        yield limit_row(f"`{name}`, in a new process", "", duration(seconds), "0.5 s", seconds < 0.5)
+    for what, spell in {"seconds": duration, "memory": partial(quantity, unit="B")}.items():
+        few, many = (isolated(f"profile_{what}", count) for count in (5000, 50_000))
+        name = f"Profiling 5,000 and 50,000 operations, {what.replace('seconds', 'time')}"
+        yield limit_row(name, "", f"{spell(few)} to {spell(many)}", "linear", many < 14 * few)
+
+
 def target_rows(targets, device):
     rows, groups, results = [], {}, {}
     for target in targets:
@@ -127,28 +141,26 @@ def target_rows(targets, device):
     return rows
 
 
-def report(rows, device, whole):
-    machine = describe_machine(torch.get_num_threads(), device)
-    note = f"{machine.label}; {', '.join(f'{name} {version}' for name, version in machine.versions.items())}."
-    print(f"\n{Table(HEADER, rows, [note])}")
-    if whole:
-        lines = [f"| {' | '.join(row)} |" for row in (HEADER, ["---"] * len(HEADER), *rows)]
-        replace_between_marks(Path("docs/speed.md"), "\n".join(["", *lines, "", note, ""]), device)
-    return any("MISSED" in row[-1] for row in rows)
-
-
 def main(words):
+    if words == ["models"]:
+        return int(report(models.HEADER, models.rows(), "models"))
+    if words[:1] == ["diagnose"]:
+        return int(report(diagnosis.HEADER, diagnosis.rows(words[1:]), None if words[1:] else "diagnose"))
+
     def chosen(name):
         return not words or any(word.lower() in name.lower() for word in words)
 
     rows = target_rows([target for target in TARGETS if chosen(target.name)], "cpu")
-    rows += [*(startup_rows() if chosen("start-up") else ()), *(memory_rows() if chosen("memory") else ())]
-    missed = bool(rows) and report(rows, "cpu", not words)
+    for name, more in {"start-up": startup_rows, "memory": memory_rows, "interfaces": interface_rows}.items():
+        rows += more() if chosen(name) else ()
+    missed = bool(rows) and report(HEADER, rows, None if words else "cpu")
     targets = [target for target in GPU_TARGETS if chosen(target.name)]
     if targets and not (torch.cuda.is_available() and jax.default_backend() == "gpu"):
         print("\nThe GPU rows are left out: they need a GPU that both PyTorch and JAX can use.")
     elif targets:
-        missed |= report(target_rows(targets, "cuda"), "cuda", targets == GPU_TARGETS)
+        missed |= report(
+            HEADER, target_rows(targets, "cuda"), "cuda" if targets == GPU_TARGETS else None, "cuda"
+        )
     return int(missed)
 
 

@@ -1,8 +1,4 @@
-"""Scores `diagnose` and `compare` on a folder of cases: `python -m benchmarks.diagnosis FOLDER [CASE ...]`.
-
-Each `NAME/train.py` has an entry in `expected.json`, and beside it a reference fix, `fixed.py`. Each pair
-`NAME/a.py` and `NAME/b.py` has an entry in `expected_pairs.json`. Times are without fixes, then with.
-"""
+"""Scores `diagnose` and `compare` on the scripts in cases/."""
 
 import json
 import shutil
@@ -13,8 +9,20 @@ import tempfile
 import time
 from pathlib import Path
 
-from speedgap.display import Table
+from speedgap.display import significant
 
+CASES = Path(__file__).parent / "cases"
+HEADER = (
+    "Case",
+    "Found",
+    "Answer",
+    "With fixes",
+    "Claimed",
+    "Applied",
+    "Reference fix",
+    "Reached",
+    "Verdict",
+)
 ROUNDS = 3
 # Apart from speedgap's own clock: import what the script will need, then time the script.
 TIMER = """
@@ -44,76 +52,64 @@ def seconds(script: Path) -> float:
     )
 
 
-def score_case(folder: Path, expected: dict) -> tuple[list[str], float | None]:
-    _, naming = ask(folder, "diagnose", "train.py", "--no-fix")
-    answer, taken = ask(folder, "diagnose", "train.py")
-    found = answer["findings"]
-    right = [finding["cause"] for finding in found] == expected["causes"]
-    if right and expected["line"]:
-        right = (found[0]["file"], found[0]["line"]) == (expected["file"], expected["line"])
-    named = ", ".join(f"{f['cause']} at {f['file']}:{f['line']}" for f in found) or "none"
-    row = [
-        folder.name,
-        named,
-        "right" if right else "WRONG",
-        f"{naming:.0f} s, {taken:.0f} s",
-        "busy" * ("busy" in str(answer["notes"])),
-    ]
-    if not expected["causes"]:
-        return [*row, "", "", "", ""], None
-    if not answer["fixes"]:
-        return [*row, "none", "", "", "0%"], 0.0
-    best = max(answer["fixes"], key=lambda fix: fix["speedup"])
+def verdict(**checks: bool) -> str:
+    missed = [name for name, passed in checks.items() if not passed]
+    return f"MISSED: {', '.join(missed)}" if missed else "met"
+
+
+def gains(folder: Path, answer: dict) -> tuple[float, float, float]:
+    """The speed-ups that the best fix claims, that it has once applied, and that the reference has."""
+    best = max(answer["fixes"], key=lambda fix: fix["speedup"], default={"speedup": 1.0, "patch": ""})
     patched = shutil.copytree(folder, folder.with_suffix(".patched"))
-    subprocess.run(
-        ["git", "apply"], input=(answer["patch"] or best["patch"]).encode(), cwd=patched, check=True
-    )
+    patch = (answer["patch"] or best["patch"]).encode()
+    subprocess.run(["git", "apply", "--allow-empty"], input=patch, cwd=patched, check=True)
     scripts = (folder / "train.py", patched / "train.py", folder / "fixed.py")
     rounds = [[seconds(script) for script in scripts] for _ in range(ROUNDS)]
     original, ours, reference = map(statistics.median, zip(*rounds, strict=True))
-    gains = (best["speedup"], original / ours, original / reference)
-    return [*row, *(f"{gain:.2f}×" for gain in gains), f"{reference / ours:.0%}"], reference / ours
+    return best["speedup"], original / ours, original / reference
 
 
-def score_pair(folder: Path, expected: dict) -> list[str]:
-    answer, taken = ask(folder, "compare", "a.py", "b.py")
-    ratio = (answer["work_ratio"] or 0) / expected["work_ratio_a_over_b"]
-    right = answer["equal_work"] == expected["equal_work"] and abs(ratio - 1) <= 0.1
-    kinds = ", ".join(text.partition(":")[0] for text in answer["differences"]) or "none"
-    return [
-        folder.name,
-        kinds,
-        f"{answer['work_ratio'] or 0:.3f}",
-        "right" if right else "WRONG",
-        f"{taken:.0f} s",
-    ]
-
-
-def main(cases: str, *only: str) -> None:
-    def chosen(file: str) -> dict:
-        listed = json.loads(Path(cases, file).read_text())
-        return {name: expected for name, expected in listed.items() if name in only or not only}
-
-    rows, reached = [], []
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = shutil.copytree(cases, Path(scratch, "cases"))
-        for name, expected in chosen("expected.json").items():
-            row, share = score_case(copy / name, expected)
-            print(*row, file=sys.stderr, flush=True)
-            rows.append(row)
-            reached += [] if share is None else [share]
-        pairs = [
-            score_pair(copy / name, expected) for name, expected in chosen("expected_pairs.json").items()
-        ]
-    header = ("Case", "Findings", "Verdict", "Took", "Machine", "Claimed", "Applied", "Reference", "Reached")
-    notes = (
-        [f"Median: {statistics.median(reached):.0%} of the reference's speed-up; must be 80%."]
-        if reached
-        else []
+def score_case(folder: Path, expected: dict) -> tuple[list[str], float | None]:
+    quick, naming = ask(folder, "diagnose", "train.py", "--no-fix")
+    answer, fixing = ask(folder, "diagnose", "train.py")
+    wanted = [(cause, expected["file"], expected["line"]) for cause in expected["causes"]]
+    right = all(
+        [(f["cause"], f["file"], expected["line"] and f["line"]) for f in each["findings"]] == wanted
+        for each in (quick, answer)
     )
-    print(Table(header, rows, notes))
-    print(Table(("Pair", "Differences", "Work ratio", "Verdict", "Took"), pairs))
+    row = [
+        folder.name,
+        ", ".join(f["cause"] for f in answer["findings"]) or "nothing",
+        f"{naming:.0f} s",
+        f"{fixing:.0f} s",
+    ]
+    outcome = verdict(findings=right, time=naming <= 30 and fixing <= 120) + " (busy)" * answer["busy"]
+    if not wanted:
+        return [*row, "", "", "", "", outcome], None
+    speedups = gains(folder, answer)
+    reached = speedups[1] / speedups[2]
+    return [*row, *(f"{significant(x)}×" for x in speedups), f"{reached:.0%}", outcome], reached
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def score_pair(folder: Path, expected: dict) -> tuple[list[str], None]:
+    answer, taken = ask(folder, "compare", "a.py", "b.py")
+    ratio, right = answer["work_ratio"] or 0, answer["equal_work"] == expected["equal_work"]
+    kinds = ", ".join(text.partition(":")[0] for text in answer["differences"]) or "equal"
+    outcome = verdict(equality=right, ratio=abs(ratio / expected["work_ratio_a_over_b"] - 1) <= 0.1)
+    return [folder.name, f"{kinds}, {ratio:.2f}× the work", f"{taken:.0f} s", *[""] * 5, outcome], None
+
+
+def rows(only: list[str]) -> list[list[str]]:
+    scored = []
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(CASES, Path(scratch, "cases"))
+        for file, score in {"expected.json": score_case, "expected_pairs.json": score_pair}.items():
+            for name, expected in json.loads((copy / file).read_text()).items():
+                if name in only or not only:
+                    scored.append(score(copy / name, expected))
+                    print(*scored[-1][0], flush=True)
+    table = [row for row, _ in scored]
+    if reached := [share for _, share in scored if share is not None]:
+        median = statistics.median(reached)
+        table.append(["Median", *[""] * 6, f"{median:.0%}", verdict(median=median >= 0.8)])
+    return table

@@ -4,9 +4,11 @@ import ctypes
 import re
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import psutil
+import torch
 
 import speedgap
 from benchmarks import posts
@@ -48,6 +50,20 @@ def scan_memory(length):
     step(cell, short)
     inputs = lstm.problem(length=int(length))[1]
     return peak_growth(0, lambda: step(cell, inputs), 2)
+
+
+def _profiling(operations):
+    x = torch.ones(8)
+    speedgap.profile(x.neg, "torch", calls=1)  # loads the profiler
+    return lambda: speedgap.profile(lambda: [x.neg() for _ in range(int(operations))], "torch", calls=1)
+
+
+def profile_seconds(operations):
+    return timeit.timeit(_profiling(operations), "gc.enable()", number=1)
+
+
+def profile_memory(operations):
+    return peak_growth(0, _profiling(operations), 1)
 
 
 if __name__ == "__main__":

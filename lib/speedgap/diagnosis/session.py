@@ -4,37 +4,28 @@ import io
 import pickle
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from speedgap.code_objects import essence, nested
 from speedgap.diagnosis.records import CannotDiagnose
 
 _LARGEST_BYTES = 2**31
 _NAMESPACE = "namespace"
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _nested(inner)
-
-
 def _functions(cells: CodeType) -> dict[tuple[str, int], CodeType]:
     """By name, and by how often that name was defined before."""
     found, counts = {}, Counter[str]()
-    for code in _nested(cells):
+    for code in nested(cells):
         counts[code.co_qualname] += 1
         if not code.co_name.startswith("<"):
             found[code.co_qualname, counts[code.co_qualname]] = code
     return found
 
 
-def _essence(code: CodeType) -> tuple[Any, ...]:
-    """What two compilations of one text share, wherever it stood."""
-    constants = [_essence(x) if isinstance(x, CodeType) else repr(x) for x in code.co_consts]
-    return code.co_qualname, code.co_names, code.co_varnames, code.co_freevars, *constants
+def _identity(code: CodeType) -> object:
+    return code.co_qualname, essence(code, instructions=False)
 
 
 def capture(namespace: dict[str, Any], cell: str, cells: str) -> bytes:
@@ -45,7 +36,7 @@ def capture(namespace: dict[str, Any], cell: str, cells: str) -> bytes:
     import cloudpickle
 
     shared: dict[str, Any] = {}
-    keys = {_essence(code): key for key, code in _functions(compile(cells, "cells", "exec")).items()}
+    keys = {_identity(code): key for key, code in _functions(compile(cells, "cells", "exec")).items()}
 
     class Limited(io.BytesIO):
         def write(self, data: Any) -> int:
@@ -56,11 +47,11 @@ def capture(namespace: dict[str, Any], cell: str, cells: str) -> bytes:
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
             if isinstance(value, CodeType):
-                return keys.get(_essence(value))
+                return keys.get(_identity(value))
             return _NAMESPACE if value is shared else None
 
     names = {
-        name for code in _nested(compile(cell, "cell", "exec")) for name in code.co_names
+        name for code in nested(compile(cell, "cell", "exec")) for name in code.co_names
     } & namespace.keys()
     settings = None
     if torch := sys.modules.get("torch"):

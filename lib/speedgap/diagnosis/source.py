@@ -175,6 +175,11 @@ class Source:
     def replace(self, node: ast.AST, text: str) -> Edit:
         return Edit(self.file, *self.span(node), text)
 
+    def through(self, node: ast.AST, function: str) -> list[Edit]:
+        """Pass an expression to a function, and leave its inside free for other edits."""
+        start, end = self.span(node)
+        return [Edit(self.file, start, start, f"{function}("), Edit(self.file, end, end, ")")]
+
     def replace_lines(self, statements: Sequence[ast.stmt], text: str) -> Edit:
         start, end = self._whole_lines(statements[0])[0], self._whole_lines(statements[-1])[1]
         return Edit(self.file, start, end, textwrap.indent(text + "\n", self.indent(statements[0])))

@@ -1,11 +1,8 @@
 """A notebook's one run: it measures, shows each result, and keeps it for the record."""
 
 import datetime
-import importlib
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +13,12 @@ from speedgap import frameworks
 from speedgap.checks.work import Work, compare_work, count_work
 from speedgap.display import Table, duration
 from speedgap.files import write_atomically
-from speedgap.optional import install_command
 from speedgap.profilers.results import Profile
 from speedgap.profilers.run import profile
 from speedgap.report import prose
 from speedgap.report.elsewhere import show_other_machines
 from speedgap.report.figures import figures_of
+from speedgap.report.peers import load_peer
 from speedgap.report.records import (
     FILE_NAME,
     OUTPUT_VARIABLE,
@@ -39,17 +36,6 @@ from speedgap.timing.machine import describe_machine
 from speedgap.timing.results import Comparison
 from speedgap.timing.variant import Entry, Variant
 
-_PEER_MODULES = {
-    "TensorFlow": ("tensorflow",),
-    "TensorFlow Probability": ("tensorflow", "tensorflow_probability"),
-    "JAX": ("jax", "optax"),
-    "ONNX Runtime": ("onnx", "onnxruntime"),
-}
-_PEER_SEES_GPU = {
-    "tensorflow": lambda: bool(sys.modules["tensorflow"].config.get_visible_devices("GPU")),
-    "jax": lambda: sys.modules["jax"].default_backend() == "gpu",
-}
-
 
 def ours(variant: Variant, rung: str) -> Variant:
     """Mark a variant as using speedgap's own engine, on top of `rung`."""
@@ -58,20 +44,6 @@ def ours(variant: Variant, rung: str) -> Variant:
 
 def show_source(*objects: Any) -> None:
     say(prose.source_of(*objects))
-
-
-@contextmanager
-def _native_banners_hidden() -> Iterator[None]:
-    """TensorFlow greets on the process's standard error before it reads any logging setting."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
 
 
 class Study:
@@ -119,26 +91,9 @@ class Study:
 
     def has(self, peer: str) -> bool:
         """Import a peer onto this study's device, or say that it is left out."""
-        try:
-            with _native_banners_hidden():
-                for module in _PEER_MODULES[peer]:
-                    importlib.import_module(module)
-                if tf := frameworks.loaded("tensorflow"):
-                    # Building each variant anew looks like accidental retracing to TensorFlow.
-                    tf.get_logger().addFilter(lambda record: "retracing" not in record.getMessage())
-                    if self.device == "cpu":
-                        tf.config.set_visible_devices([], "GPU")
-                    tf.config.experimental.enable_tensor_float_32_execution(False)
-                if self.device == "cpu" and (jax := frameworks.loaded("jax")):
-                    jax.config.update("jax_platforms", "cpu")
-        except ImportError:
-            self.leave_out(f"Everything that needs {peer}, which is not installed.")
-            say(f"*To add it: `{install_command(_PEER_MODULES[peer][0])}`.*")
-            return False
-        if self.device == "cuda" and not _PEER_SEES_GPU.get(_PEER_MODULES[peer][0], lambda: True)():
-            self.leave_out(f"Everything that needs {peer}, which is installed without its GPU support.")
-            return False
-        return True
+        if obstacle := load_peer(peer, self.device):
+            self.leave_out(f"Everything that needs {peer}, which {obstacle}.")
+        return not obstacle
 
     def floor(self, work: Work, bytes_moved: float = 0) -> float:
         dtype = "float64" if "float64" in work.dtypes else "float32"

@@ -13,6 +13,11 @@ from speedgap.diagnosis.source import Rewrite
 
 # A module, a function in it, and what to record of a call: something hashable, or None for nothing.
 Hook = tuple[str, str, Callable[..., Any]]
+OPTIMIZER_MADE: Hook = (
+    "torch.optim.optimizer",
+    "Optimizer.__init__",
+    lambda self, *_, **__: ("optimizer", type(self).__name__),
+)
 
 
 @dataclass(frozen=True)

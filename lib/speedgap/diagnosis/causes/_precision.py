@@ -140,9 +140,12 @@ class Precision:
                 torch, imports = source.module("torch")
                 edits = [*edits, *imports, source.set_keyword(call, "dtype", f"{torch}.float32")]
             else:
-                name, (start, end) = source.unused("in_float32"), source.span(call)
-                around = Edit(source.file, start, start, f"{name}("), Edit(source.file, end, end, ")")
-                edits = [*edits, *around, source.at_start(_HELPER.format(name, source.tab))]
+                name = source.unused("in_float32")
+                edits = [
+                    *edits,
+                    *source.through(call, name),
+                    source.at_start(_HELPER.format(name, source.tab)),
+                ]
         yield Rewrite(title, edits, True)
 
 

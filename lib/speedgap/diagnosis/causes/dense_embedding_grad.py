@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from speedgap.diagnosis.causes import Cause, Suspect
+from speedgap.diagnosis.causes import OPTIMIZER_MADE, Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, ranked
 from speedgap.diagnosis.records import Op, Site
 from speedgap.diagnosis.source import Edit, Rewrite, Source, keyword, last_name
@@ -108,10 +108,6 @@ CAUSE = Cause(
     hooks=[
         ("torch.nn.modules.sparse", "Embedding.__init__", _table),
         ("torch.nn.modules.sparse", "EmbeddingBag.__init__", _table),
-        (
-            "torch.optim.optimizer",
-            "Optimizer.__init__",
-            lambda self, *_, **__: ("optimizer", type(self).__name__),
-        ),
+        OPTIMIZER_MADE,
     ],
 )

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from speedgap.diagnosis.causes import Cause, Suspect
+from speedgap.diagnosis.causes import OPTIMIZER_MADE, Cause, Suspect
 from speedgap.diagnosis.causes._tensorflow import is_overhead
 from speedgap.diagnosis.evidence import COMPILING, Evidence, share, sites
 from speedgap.diagnosis.outlining import decorate, span_between
@@ -140,11 +140,7 @@ CAUSE = Cause(
     "`@speedgap.accelerate` (PyTorch) or `@tf.function` (TensorFlow).",
     order=90,
     hooks=[
-        (
-            "torch.optim.optimizer",
-            "Optimizer.__init__",
-            lambda self, *_, **__: ("optimizer", type(self).__name__),
-        ),
+        OPTIMIZER_MADE,
         ("keras.src.models.model", "Model.compile", lambda *_, **__: ("compile",)),
     ],
 )

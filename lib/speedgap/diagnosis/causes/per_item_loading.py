@@ -72,13 +72,9 @@ def _collate_once(source: Source, site: Site) -> list[Edit]:
     """For a data set that takes only single indices. The trial shows whether its items ever change."""
     if not (call := source.at(site, ast.Call)):
         return []
-    (torch, imports), name, (start, end) = (
-        source.module("torch"),
-        source.unused("in_memory"),
-        source.span(call),
-    )
+    (torch, imports), name = source.module("torch"), source.unused("in_memory")
     helper = source.at_start(_IN_MEMORY.format(name=name, torch=torch).replace("    ", source.tab))
-    return [*imports, helper, Edit(source.file, start, start, f"{name}("), Edit(source.file, end, end, ")")]
+    return [*imports, helper, *source.through(call, name)]
 
 
 def _sample_whole_batches(source: Source, site: Site) -> list[Edit]:

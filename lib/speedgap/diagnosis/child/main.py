@@ -122,7 +122,7 @@ class Runner:
         sys.path.insert(0, os.path.dirname(plan.script))
         load_user_modules(self.compile, names)
         # `accelerate` interprets the file's text, which differs from the loaded code only by our counters.
-        when_imported("speedgap.engine.capture.source", lambda m: setattr(m, "_essence", lambda c: c.co_name))
+        when_imported("speedgap.engine.capture.source", lambda m: setattr(m, "essence", lambda c: c.co_name))
         loops.count_library_loops()
         seed_generators()
         self.refuse_input()

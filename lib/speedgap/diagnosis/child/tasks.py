@@ -7,17 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from time import perf_counter, sleep
-from types import FrameType
+from time import perf_counter
 from typing import Any, NoReturn
 
 from speedgap.diagnosis.child import frames, loops
 from speedgap.diagnosis.child.clock import clock
 from speedgap.diagnosis.child.imports import when_imported
 from speedgap.diagnosis.child.inspection import Inspector
+from speedgap.diagnosis.child.sampler import Sampler
 from speedgap.diagnosis.child.state import take_snapshot
-from speedgap.diagnosis.containment import kernel
-from speedgap.diagnosis.records import END, Event, Loop, Observation, Op, Plan, Sample, Site
+from speedgap.diagnosis.records import END, Event, Loop, Observation, Op, Plan, Site
 from speedgap.diagnosis.steps import (
     BACKWARD,
     OPTIMIZER,
@@ -29,9 +28,7 @@ from speedgap.diagnosis.steps import (
 from speedgap.patching import wrap
 
 FRAMEWORKS = ("torch", "tensorflow", "numpy")
-_SAMPLE_SECONDS, _SWITCH_SECONDS = 0.003, 1e-6
 _FIRST_LOOK_SECONDS, _WINDOW_SECONDS, _LONGEST_WINDOW_SECONDS = 0.02, 0.05, 4.0
-_SET_TIMER_SLACK = 29
 _MOST_EVENTS, _TAIL_SECONDS = 2000, 3.0
 
 
@@ -106,7 +103,6 @@ class Watch(Task):
 
         super().__init__(*args)
         causes = all_causes()
-        self.callees = {callee for cause in causes for callee in cause.callees}
         self.inspector = Inspector({cause.id: cause.probe for cause in causes if cause.probe})
         for cause in causes:
             for hook in cause.hooks:
@@ -116,40 +112,10 @@ class Watch(Task):
         self.due: dict[Site, float] = {}  # the loops to inspect, and from when
         self.inspected: Loop | None = None
         self.next_look, self.window_start = 0.0, 0.0
-        threading.Thread(target=self.sample, daemon=True).start()
+        Sampler(self.run.samples, {callee for cause in causes for callee in cause.callees}).start()
 
     def inspects_in_passing(self) -> bool:
         return self.inspector.is_open
-
-    def sample(self) -> None:
-        """A thread sees the very instruction that waits for a kernel. A signal would be handled later."""
-        # The interpreter must be taken at once, or samples would gather where PyTorch next lets go of it.
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        with suppress(AttributeError, OSError):
-            kernel.call("prctl", _SET_TIMER_SLACK, 1, 0, 0, 0)
-        main, latest = threading.main_thread().ident or 0, 0.0
-        shared: dict[Any, Any] = {}
-        callees: dict[Site, str] = {}
-        while True:
-            sleep(_SAMPLE_SECONDS)
-            if clock.holds:
-                continue
-            now = clock.now()
-            stack, inside, frame = frames.walk(sys._current_frames()[main])
-            if frame:
-                stack, inside = shared.setdefault(stack, stack), shared.setdefault(inside, inside)
-                call = self.call_at(stack[-1], frame, callees)
-                self.run.samples.append(Sample(now, now - latest, stack, inside, *call))
-            latest, frame = now, None
-
-    def call_at(self, site: Site, frame: FrameType, callees: dict[Site, str]) -> tuple[str, str, int]:
-        with suppress(Exception):  # the script's own objects may refuse a look
-            node: Any = frames.node_at(site)
-            if site not in callees:
-                callees[site] = frames.callee_of(node, frame)
-            if callees[site] in self.callees:
-                return callees[site], *frames.arguments_of(node, frame)
-        return callees.get(site, ""), "", 0
 
     def on_pass(self, loop: Loop) -> None:
         if self.inspected:

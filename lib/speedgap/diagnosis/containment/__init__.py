@@ -6,7 +6,6 @@ from typing import Any, Literal
 from speedgap.diagnosis.child.imports import when_imported
 from speedgap.patching import wrap
 
-Mode = Literal["overlay", "redirect"]
 VARIABLE = "SPEEDGAP_CONTAINMENT"
 UNAVAILABLE = 86  # the exit status of a process that could not mount its overlay
 _LARGE_BYTES = 2**26

@@ -8,18 +8,10 @@ import sys
 import types
 from functools import lru_cache
 
+from speedgap.code_objects import essence, nested
 from speedgap.engine.trace import Unsupported
 
 Definition = ast.FunctionDef | ast.Lambda
-
-
-def _essence(code: types.CodeType) -> tuple[object, ...]:
-    constants = tuple(_essence(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts)
-    return code.co_name, code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
-
-
-def _nested(code: types.CodeType) -> list[types.CodeType]:
-    return [code, *(inner for c in code.co_consts if isinstance(c, types.CodeType) for inner in _nested(c))]
 
 
 @lru_cache(maxsize=64)
@@ -28,7 +20,7 @@ def _parsed(text: str, flags: int) -> tuple[ast.Module, list[types.CodeType]]:
     # A notebook compiles each statement apart, which gives other bytecode for calls through imported names.
     modules = [tree, *(ast.Module([statement], []) for statement in tree.body)]
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return tree, [code for m in modules for code in _nested(compile(m, "", "exec", flags, dont_inherit=True))]
+    return tree, [code for m in modules for code in nested(compile(m, "", "exec", flags, dont_inherit=True))]
 
 
 def definition(function: types.FunctionType) -> Definition:
@@ -40,7 +32,7 @@ def definition(function: types.FunctionType) -> Definition:
         raise Unsupported(f"the source of {code.co_name} is not available; define it in a file or a notebook")
     tree, compiled = _parsed(text, code.co_flags & __future__.annotations.compiler_flag)
     same = (other for other in compiled if other.co_firstlineno == code.co_firstlineno)
-    if not any(_essence(other) == _essence(code) for other in same):
+    if not any(essence(other) == essence(code) for other in same):
         raise Unsupported(f"the source of {code.co_name} is not the code that was loaded; reload its module")
     spans = {span for span in code.co_positions() if span[2] or span[3]}
     candidates = [node for node in ast.walk(tree) if isinstance(node, Definition) and _starts(node, code)]
