@@ -39,17 +39,12 @@ class Launcher:
         if self.mode not in ("overlay", "redirect"):
             raise CannotDiagnose(f"{VARIABLE} must be overlay or redirect, not {self.mode!r}")
         self.warned = ""
-        self.meter, self.children_seconds = LoadMeter(), self._children_seconds()
+        self.meter = LoadMeter()
         time.sleep(_LISTENING_SECONDS)
         self.crowded = is_busy(self.meter.other_load() / 2, len(self.meter.cores), len(self.meter.cores))
 
-    @staticmethod
-    def _children_seconds() -> float:
-        return sum(os.times()[2:4])
-
     def load_notes(self) -> list[str]:
-        ours = (self._children_seconds() - self.children_seconds) / (time.monotonic() - self.meter.started)
-        load, cores = self.meter.other_load() - ours, len(self.meter.cores)
+        load, cores = self.meter.other_load(), len(self.meter.cores)
         note = f"The machine was busy: other programs used {load:.1f} cores. Rerun when it is idle."
         return [note] if self.crowded or is_busy(load, cores, cores) else []
 

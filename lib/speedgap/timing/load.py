@@ -1,5 +1,6 @@
 """How much of the machine other programs took during a measurement."""
 
+import os
 import time
 from contextlib import suppress
 
@@ -27,8 +28,8 @@ class LoadMeter:
             if core < len(every_core)
             for state in ("user", "nice", "system", "steal")
         )
-        # Fresh-process variants are ours; any other child competes like a stranger.
-        return busy - time.process_time() - self._worker_seconds()
+        # Fresh-process variants and children that we waited for are ours; any other competes like a stranger.
+        return busy - time.process_time() - sum(os.times()[2:4]) - self._worker_seconds()
 
     @staticmethod
     def _worker_seconds() -> float:

@@ -82,7 +82,7 @@ def _as_choice(source: Source, branch: ast.If) -> list[Edit]:
     if not len(branch.body) == len(branch.orelse) == 1:
         return []
     sides: list[Any] = [*branch.body, *branch.orelse]
-    values = [getattr(sink_of(side) or side, "value", None) for side in sides]
+    values: list[Any] = [getattr(sink_of(side) or side, "value", None) for side in sides]
     shapes = {x and source.code(side, [source.replace(x, "")]) for side, x in zip(sides, values, strict=True)}
     if len(shapes) > 1 or None in shapes:
         return []
@@ -201,7 +201,7 @@ class SampleLoop:
         if self.head is not self.node or not self.wholes:
             return
         source, body = self.source, self.node.body
-        opening = list(takewhile(_is_tensor_assignment, body))
+        opening: list[Any] = list(takewhile(_is_tensor_assignment, body))
         needed = read_first(body[len(opening) :])
         kept = {step.targets[0].id: step.targets[0] for step in opening if step.targets[0].id in needed}
         if kept:

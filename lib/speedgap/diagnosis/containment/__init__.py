@@ -1,7 +1,7 @@
 """Keeps a script from changing the user's files. All of it runs in the script's process."""
 
 import os
-from typing import Any, Literal
+from typing import Any
 
 from speedgap.diagnosis.child.imports import when_imported
 from speedgap.patching import wrap
