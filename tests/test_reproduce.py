@@ -5,6 +5,7 @@ import sys
 import time
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -177,3 +178,16 @@ def test_a_bad_archive_stores_nothing(first_run, tmp_path, spoil, cause):
     spoil(archive)
     result = speedgap(tmp_path, "unpack", str(archive))
     assert result.exit_code == 2 and cause in result.output and not (tmp_path / "figures").exists()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("records/*.json")), ids=lambda path: path.stem
+)
+def test_a_released_record_opens_whole(path, tmp_path):
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+    save_record(load_record(path), tmp_path / FILE_NAME)
+    assert holds(json.loads((tmp_path / FILE_NAME).read_bytes()), json.loads(path.read_bytes()))
