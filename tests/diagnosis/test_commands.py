@@ -8,6 +8,7 @@ import pytest
 
 from speedgap.diagnosis.comparison import compare_programs
 from speedgap.diagnosis.diagnose import diagnose
+from speedgap.diagnosis.launch import launcher
 from speedgap.diagnosis.program import Program
 from speedgap.diagnosis.records import CannotDiagnose
 from speedgap.report.reproduce import Project
@@ -62,6 +63,39 @@ def test_a_long_run_is_cut_short_and_projected(write):
     assert (
         report.step.place.line == 6 and report.step.matrix_flops == 2 * 8**3 and "Projected" in repr(report)
     )
+
+
+def test_finalizers_never_run_in_the_sampler_while_it_walks(write):
+    script = write(
+        "litter.py",
+        """
+        import gc, sys, threading
+
+        class Cycle:
+            def __init__(self):
+                self.me = self
+
+            def __del__(self):
+                if sys._getframe(1).f_code.co_name == "walk" and threading.get_ident() != main:
+                    print("unsafe")
+
+        def descend(depth):
+            return descend(depth - 1) if depth else [Cycle() for _ in range(9)]
+
+        main = threading.get_ident()
+        gc.set_threshold(20)
+        for _ in range(30_000):
+            descend(40)
+        """,
+    )
+    with launcher(print) as runs:
+        run = runs.run(Program.load(script).plan("watch"))
+    assert run.failure is None and run.samples and run.printed == b""
+
+
+def test_a_loops_own_time_is_not_its_last_calls(write):
+    slow = "import gc, time\nfor _ in map(time.sleep, [0.02] * 30):\n    gc.collect(0)\n"
+    assert diagnose(Program.load(write("slow.py", slow)), fix=False).findings == []
 
 
 def test_waiting_is_unexplained(write):

@@ -1,9 +1,13 @@
 """Reads the script's frames: where each is, and what it is about to call."""
 
 import ast
+import gc
 import inspect
 import math
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import islice
 from types import FrameType, ModuleType
@@ -47,6 +51,22 @@ def walk(frame: FrameType | None) -> tuple[Stack, tuple[str, ...], FrameType | N
     return tuple(sites[::-1]), tuple(inside[::-1]), innermost
 
 
+@contextmanager
+def main_frame() -> Iterator[FrameType]:
+    """The main thread's frame, for another thread to walk.
+
+    Python 3.11 may collect garbage while it makes a frame's object. That lets the main thread run on and
+    return, after which the frame is read from freed memory.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield sys._current_frames()[threading.main_thread().ident or 0]
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def user_stack() -> Stack:
     return walk(sys._getframe(1))[0]
 
@@ -63,7 +83,9 @@ def _nodes(file: str) -> dict[tuple[Any, ...], ast.AST]:
 
 def node_at(site: Site) -> ast.AST | None:
     nodes = _nodes(site.file)
-    return nodes.get((site.end_line, site.end_column, site.column)) or nodes.get(site[3:])
+    node: Any = nodes.get((site.end_line, site.end_column, site.column)) or nodes.get(site[3:])
+    # A loop's own site ends where its last statement does.
+    return node if node and (site.line, site.column) >= (node.lineno, node.col_offset) else None
 
 
 def value_of(node: ast.AST, frame: FrameType) -> Any:

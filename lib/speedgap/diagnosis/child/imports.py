@@ -7,10 +7,12 @@ import site
 import sys
 import sysconfig
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from importlib.machinery import SourceFileLoader
+from itertools import takewhile
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -49,10 +51,19 @@ def when_imported(name: str, action: Callable[[Any], None]) -> None:
         _waiting[name].append(action)
 
 
+def _is_for_the_engine(name: str) -> bool:
+    """Its imports, and theirs, are a cost of `accelerate`, so they stay on the clock."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    importers = takewhile(lambda frame: not is_user_file(frame.f_code.co_filename), frames)
+    names = (name, *(str(frame.f_globals.get("__name__")) for frame in importers))
+    return any(name.startswith("speedgap.engine") for name in names)
+
+
 def _load(load: Any, name: str, *args: Any) -> Any:
     global _depth
-    # The engine's imports are a cost of `accelerate`, so they stay on the clock.
-    timed = threading.current_thread() is threading.main_thread() and not name.startswith("speedgap.engine")
+    timed = threading.current_thread() is threading.main_thread() and (
+        _depth > 0 or not _is_for_the_engine(name)
+    )
     fresh = name not in sys.modules
     _depth += timed
     try:

@@ -50,7 +50,7 @@ class Runner:
             self.ending.acquire()
             clock.hold(1)
             run = self.task.result()
-            run.failure = failure
+            run.failure = failure or run.failure
             skipped = getattr(
                 sys.modules.get("speedgap.diagnosis.containment.redirect"), "skipped_commands", ()
             )
@@ -61,7 +61,8 @@ class Runner:
         os._exit(0)
 
     def stop_here(self, kind: Any, message: str) -> NoReturn:
-        stack = frames.walk(sys._current_frames()[threading.main_thread().ident or 0])[0]
+        with frames.main_frame() as frame:
+            stack = frames.walk(frame)[0]
         self.stop(Failure(kind, message, stack[-1] if stack else None))
 
     def guard(self, lifeline: int) -> None:

@@ -32,14 +32,16 @@ class Sampler(threading.Thread):
         sys.setswitchinterval(_SWITCH_SECONDS)
         with suppress(AttributeError, OSError):
             kernel.call("prctl", _SET_TIMER_SLACK, 1, 0, 0, 0)
-        main, latest = threading.main_thread().ident or 0, 0.0
+        latest = 0.0
         shared: dict[Any, Any] = {}
+        frame: FrameType | None
         while True:
             sleep(_SAMPLE_SECONDS)
             if clock.holds:
                 continue
             now = clock.now()
-            stack, inside, frame = frames.walk(sys._current_frames()[main])
+            with frames.main_frame() as frame:
+                stack, inside, frame = frames.walk(frame)
             if frame:
                 stack, inside = shared.setdefault(stack, stack), shared.setdefault(inside, inside)
                 self.samples.append(Sample(now, now - latest, stack, inside, *self.call_at(stack[-1], frame)))

@@ -16,7 +16,7 @@ from speedgap.diagnosis.child.imports import when_imported
 from speedgap.diagnosis.child.inspection import Inspector
 from speedgap.diagnosis.child.sampler import Sampler
 from speedgap.diagnosis.child.state import take_snapshot
-from speedgap.diagnosis.records import END, Event, Loop, Observation, Op, Plan, Site
+from speedgap.diagnosis.records import END, Event, Failure, Loop, Observation, Op, Plan, Site
 from speedgap.diagnosis.steps import (
     BACKWARD,
     OPTIMIZER,
@@ -112,7 +112,13 @@ class Watch(Task):
         self.due: dict[Site, float] = {}  # the loops to inspect, and from when
         self.inspected: Loop | None = None
         self.next_look, self.window_start = 0.0, 0.0
-        Sampler(self.run.samples, {callee for cause in causes for callee in cause.callees}).start()
+        self.sampler = Sampler(self.run.samples, {callee for cause in causes for callee in cause.callees})
+        self.sampler.start()
+
+    def result(self) -> Observation:
+        if not self.sampler.is_alive():  # the shares would be of a part of the run only
+            self.run.failure = Failure("crash", "speedgap's sampler stopped, so nothing can be said")
+        return super().result()
 
     def inspects_in_passing(self) -> bool:
         return self.inspector.is_open
