@@ -1,7 +1,6 @@
 """The `%%speedgap` cell magic."""
 
 import os
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +19,10 @@ def register(shell: Any) -> None:
         """Diagnose this cell in other processes, then run it once. It takes `--no-fix`."""
         if line.split() not in ([], ["--no-fix"]):
             raise UsageError(f"%%speedgap takes only --no-fix, not {line!r}")
-        shown = display(Pretty("Starting"), display_id=True)
+        notice, shown = (display(Pretty(text), display_id=True) for text in ("", "Starting"))
+        tell, progress = (lambda text: notice.update(Pretty(text))), (lambda text: shown.update(Pretty(text)))
         try:
-            shown.update(_diagnose(shell, cell, not line.split(), lambda text: shown.update(Pretty(text))))
+            shown.update(_diagnose(shell, cell, not line.split(), tell, progress))
         except CannotDiagnose as error:
             shown.update(Pretty(f"speedgap: {error}"))
         result = shell.run_cell(cell)
@@ -32,12 +32,8 @@ def register(shell: Any) -> None:
     shell.register_magic_function(speedgap, "cell")
 
 
-def _diagnose(shell: Any, cell: str, fix: bool, progress: Progress) -> Diagnosis:
+def _diagnose(shell: Any, cell: str, fix: bool, tell: Progress, progress: Progress) -> Diagnosis:
     """Rerunning the earlier cells lets a fix reach into them. Failing that, their variables are copied."""
-
-    def tell(text: str) -> None:
-        print(text, file=sys.stderr)
-
     history = list(enumerate(shell.history_manager.input_hist_raw))[1:]
     if history and history[-1][1].strip().endswith(cell.strip()):
         history.pop()

@@ -159,6 +159,7 @@ def test_memory_stays_flat():
 
 def test_the_cache_survives_damage_and_version_changes(tmp_path, monkeypatch, capsys):
     def compilations():
+        machine_code._announced.clear()
         assert settled(lambda x: x.sin() * 3, torch.ones(3)).explain().accelerated
         return capsys.readouterr().err.count("compiling")
 

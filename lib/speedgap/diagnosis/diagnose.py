@@ -137,7 +137,11 @@ def diagnose(
         seen.run.finished,
         step,
         time_by_part(seen),
-        [Finding(**asdict(program.place(places[line])), share=lines[line]) for line in list(lines)[:5]],
+        [
+            Finding(**asdict(program.place(places[line])), share=lines[line])
+            for line in list(lines)[:5]
+            if lines[line] >= 0.005
+        ],
         share(idle),
         [finding for finding, _ in found],
         fixes,

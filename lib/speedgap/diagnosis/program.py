@@ -26,7 +26,7 @@ _NO_GPU = re.compile(
 
 @dataclass(frozen=True)
 class Place:
-    file: str  # relative to the working folder
+    file: str  # relative to the working folder, or empty for the notebook that is running
     line: int
     cell: int | None = None  # in a notebook, where `line` counts from the top of the cell
     code: str = ""
@@ -34,7 +34,7 @@ class Place:
     def __str__(self) -> str:
         if self.cell is None:
             return f"{self.file}:{self.line}"
-        return f"{self.file}, cell {self.cell}, line {self.line}"
+        return f"{self.file}, cell {self.cell}, line {self.line}".removeprefix(", ")
 
 
 def _decode(path: str) -> tuple[str, str]:
@@ -96,10 +96,10 @@ class Program:
 
     @property
     def name(self) -> str:
-        return self._name(self.script)
+        return self._name(self.script) or "this cell"
 
     def _name(self, file: str) -> str:
-        return "this notebook" if self.live and file == self.script else os.path.relpath(file)
+        return "" if self.live and file == self.script else os.path.relpath(file)
 
     def is_notebook(self, file: str) -> bool:
         return file.endswith(".ipynb")

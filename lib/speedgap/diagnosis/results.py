@@ -11,7 +11,11 @@ from speedgap.timing.machine import Machine
 from speedgap.timing.statistics import Ratio
 
 FORMAT = 1
-_WIDTH = 100
+_WIDTH, _CODE_WIDTH = 100, 70
+
+
+def _clipped(code: str) -> str:
+    return code if len(code) <= _CODE_WIDTH else code[: _CODE_WIDTH - 1] + "…"
 
 
 @dataclass(frozen=True)
@@ -132,10 +136,10 @@ class Diagnosis(Report):
             yield "No repeating step was found."
 
     def sections(self) -> Iterator[Section]:
-        yield Section(self.script, list(self._summary()))
+        yield Section(f"Diagnosis of {self.script}", list(self._summary()))
         parts = [(f"{share:.0%}", part) for part, share in self.time.items() if share >= 0.005]
         yield Section("Where the time goes", table=Table(("Share", "Part"), parts))
-        rows = [(f"{line.share:.0%}", Place.__str__(line), line.code[:70]) for line in self.lines]
+        rows = [(f"{line.share:.0%}", Place.__str__(line), _clipped(line.code)) for line in self.lines]
         yield Section("The costliest lines", table=Table(("Share", "Line", "Code"), rows))
         for number, found in enumerate(self.findings, 1):
             yield found.section(f"Finding {number}")

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,7 @@ from speedgap.report.records import (
 from speedgap.report.showing import placeholder, show, show_figure
 from speedgap.report.showing import say as say
 from speedgap.timing.ceilings import measure_ceilings
-from speedgap.timing.compare import compare
+from speedgap.timing.compare import BusyMachineWarning, compare
 from speedgap.timing.machine import describe_machine
 from speedgap.timing.results import Comparison
 from speedgap.timing.variant import Entry, Variant
@@ -110,7 +111,9 @@ class Study:
 
     def _measure(self, variants: Mapping[str, Entry], **options: Any) -> Comparison:
         options = {"check": True, "seed": self.seed, "seconds": self.seconds} | options
-        result = compare(variants, threads=self.threads, **options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", BusyMachineWarning)  # its table and figure say so
+            result = compare(variants, threads=self.threads, **options)
         timings = tuple(replace(t, framework=t.framework or prose.HOME) for t in result.timings)
         return replace(result, timings=timings)
 

@@ -2,11 +2,13 @@
 
 import hashlib
 import itertools
+import math
 import os
 import platform
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +28,8 @@ _LIBRARY_NUMBERS = itertools.count()
 # Code, constants and libraries can land more than 2 GB apart, so addresses must be whole.
 _PLACEMENT = {"reloc": "static" if platform.machine() == "x86_64" else "default", "codemodel": "jitdefault"}
 _DIGEST_BYTES = 32
+_ANNOUNCEMENT_SECONDS = 2
+_announced: dict[str, float] = {}
 _MOST_CACHED_FILES = 2000
 
 
@@ -58,9 +62,12 @@ def _path(source: str) -> Path:
     return cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.o"
 
 
-def announce(source: str, name: str, kernels: int) -> None:
+def announce(source: str, name: str) -> None:
+    """Once for all the programs that one call compiles."""
     if not _path(source).exists():
-        print(f"speedgap: compiling {name}, kernels: {kernels}", file=sys.stderr)
+        if time.monotonic() - _announced.get(name, -math.inf) > _ANNOUNCEMENT_SECONDS:
+            print(f"speedgap: compiling {name}", file=sys.stderr)
+        _announced[name] = time.monotonic()
 
 
 def _machine() -> Any:

@@ -100,7 +100,7 @@ class Compiler:
         parts = [f"define {head} {code.body()}" for head, code in functions.items()]
         driver = "\n".join([*sorted(line for line in declarations if "@reach" not in line), *parts])
         if self.source and not self.lowered.on_gpu:
-            machine_code.announce(self.source, self.name, len(self.definitions))
+            machine_code.announce(self.source, self.name)
         library = machine_code.load([self.source, driver], [f"stage{stage}" for stage in stages])
         addresses = {stage: library[f"stage{stage}"] for stage in stages}
         touched = {buffer for kernel in self.kernels for buffer in kernel.buffers}

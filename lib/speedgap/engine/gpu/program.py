@@ -208,5 +208,5 @@ class GpuProgram:
         return source
 
     def load(self, name: str) -> dict[str, object]:
-        machine_code.announce(self.source, name, len(self.nests))
+        machine_code.announce(self.source, name)
         return self.driver.load(self.source, [x.name for launches in self.stages.values() for x in launches])
