@@ -72,7 +72,9 @@ def _check_outputs(scripts: list[Path], *outputs: Path | None) -> None:
     for output in filter(None, outputs):
         if output.is_dir():
             raise ValueError(f"{output} is a folder; name a file to write")
-        if output.exists() and (output.suffix in (".py", ".ipynb") or any(map(output.samefile, scripts))):
+        if output.exists() and (
+            output.suffix.lower() in (".py", ".ipynb") or any(map(output.samefile, scripts))
+        ):
             raise ValueError(f"{output} is source code, and is not overwritten")
 
 

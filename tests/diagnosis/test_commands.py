@@ -84,7 +84,7 @@ def test_finalizers_never_run_in_the_sampler_while_it_walks(write):
 
         main = threading.get_ident()
         gc.set_threshold(20)
-        for _ in range(30_000):
+        for _ in range(100_000):
             descend(40)
         """,
     )

@@ -102,7 +102,7 @@ class Program:
         return "" if self.live and file == self.script else os.path.relpath(file)
 
     def is_notebook(self, file: str) -> bool:
-        return file.endswith(".ipynb")
+        return file.lower().endswith(".ipynb")
 
     def _text(self, file: str) -> str:
         if file in self._sources:

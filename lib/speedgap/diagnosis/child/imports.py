@@ -38,10 +38,9 @@ def _holds_packages(folder: str) -> bool:
 def is_user_file(path: str) -> bool:
     generated = os.environ.get("SPEEDGAP_SCRATCH", "\0")
     installed = "/site-packages/" in path or "/dist-packages/" in path
-    installed |= any(
-        path.startswith(os.path.join(folder, "")) and _holds_packages(folder) for folder in sys.path[1:]
-    )
-    return os.path.isabs(path) and not installed and not path.startswith((*_LIBRARIES, generated))
+    if not os.path.isabs(path) or installed or path.startswith((*_LIBRARIES, generated)):
+        return False
+    return not any(path.startswith(os.path.join(home, "")) and _holds_packages(home) for home in sys.path[1:])
 
 
 def when_imported(name: str, action: Callable[[Any], None]) -> None:

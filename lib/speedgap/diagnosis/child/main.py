@@ -114,7 +114,7 @@ class Runner:
     def prepare(self) -> CodeType:
         plan, names = self.plan, {loops.NAME: loops}
         vars(self.module).update(names, __file__=plan.script, __builtins__=builtins)
-        if plan.script.endswith(".ipynb"):
+        if plan.script.lower().endswith(".ipynb"):
             del self.module.__file__  # a spawned worker would run that file as Python
             vars(self.module).update(display=print)
             os.chdir(os.path.dirname(plan.script))  # as Jupyter does
