@@ -88,8 +88,8 @@ def results_table(records: Sequence[Record]) -> str:
 def _gains(answer: Answer) -> str:
     stock, best = (f"{significant(fix.gain.estimate)}×" for fix in (answer.stock, answer.best))
     return (
-        f"**{best}**, {_text(answer.rival)}{' (on a busy machine)' * answer.busy}. "
-        f"Stock PyTorch: {stock}, by {_text(answer.stock.changes)}"
+        f"**{best}** by {_text(answer.best.changes)}: {_text(answer.rival)}. "
+        f"Stock PyTorch: {stock} by {_text(answer.stock.changes)}{' (on a busy machine)' * answer.busy}"
     )
 
 
