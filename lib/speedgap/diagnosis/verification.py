@@ -97,7 +97,8 @@ def verify(run: Observation, first: Observation, second: Observation) -> Verdict
         gradual = drift > _ROUNDING and weights <= _STEEPEST_GROWTH * drift and math.isfinite(error)
         amplified = late and gradual and agreed > 0 and weights > _LIMIT / 100
         if error > (_LIMIT / 10 if passes == 1 else _LIMIT) and not amplified and not fault:
-            fault = f"{name} changed " + ("by the end" if passes == END else f"within {passes:,} steps")
+            when = {END: "by the end", 1: "in the first step"}.get(passes, f"within {passes:,} steps")
+            fault = f"{name} changed {when}"
         finite = [error for _, error in errors if math.isfinite(error)]
         drift, largest, compared = weights, max([largest, *finite]), compared or bool(errors)
         agreed = passes if largest <= _LIMIT else agreed
