@@ -24,7 +24,7 @@ def run(errors=(0,) * 5, printed="loss 0.1234\n", generators="", **variables):
         (run(), True, "identical"),
         (run([1e-7] * 5, "loss 0.1235\n"), True, "within"),
         (run([1e-7, 1e-7, 1e-5, 1e-2, 0.3], "loss 0.2\n"), True, "same for 16 steps"),
-        (run([1e-3] * 5), False, "within 1 steps"),
+        (run([1e-3] * 5), False, "in the first step"),
         (run([0, 0, 0, 1e-2, 1e-2]), False, "within 256 steps"),
         (run([1e-8, 1e-8, 1e-8, 1e-8, 0.5]), False, "by the end"),
         (run([np.nan] * 5), False, "weights"),

@@ -44,6 +44,15 @@ def detect(seen: Evidence) -> Suspect | None:
 def _by_loader(seen: Evidence) -> Suspect | None:
     samples = seen.where(lambda sample: sample.within("_BaseDataLoaderIter.__next__"))
     uses = seen.events(CAUSE.id, "used")
+    # What the user's own `collate_fn` does besides stacking, such as padding, whole batches would need too.
+    collators = {use.detail[3] for use in uses}
+    functions = ((source, f) for source in seen.sources() for f in find(source.tree, ast.FunctionDef))
+    spans = [source.site(function) for source, function in functions if function.name in collators]
+    samples = [
+        s
+        for s in samples
+        if s.callee.endswith("stack") or not any(span.covers(s.stack[-1]) for span in spans)
+    ]
     if not samples or not uses:
         return None
     places = ranked((site.place, sample.seconds) for sample in samples for site in sample.stack)
@@ -140,7 +149,7 @@ def _index_at_once(source: Source, site: Site) -> list[Edit]:
 
 def _use(loader: Any) -> Any:
     size = getattr(loader.batch_sampler, "batch_size", None)
-    return ("used", id(loader), size) if size else None
+    return ("used", id(loader), size, getattr(loader.collate_fn, "__name__", "")) if size else None
 
 
 CAUSE = Cause(
