@@ -2,7 +2,7 @@ import torch
 
 
 class Rows(torch.utils.data.Dataset):
-    x = torch.randn(4096, 8)
+    x = torch.randn(32768, 8)
 
     def __len__(self):
         return len(self.x)
@@ -13,6 +13,6 @@ class Rows(torch.utils.data.Dataset):
 
 options = {"batch_size": 256, "shuffle": True}
 loader, model = torch.utils.data.DataLoader(Rows(), **options), torch.nn.Linear(8, 2)  # per-item-loading
-for _ in range(30):
+for _ in range(4):
     for batch in loader:
         loss = torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"])
