@@ -19,7 +19,7 @@ import psutil
 import speedgap
 from speedgap.diagnosis.containment import UNAVAILABLE, VARIABLE, kernel
 from speedgap.diagnosis.records import CannotDiagnose, Failure, Observation, Plan
-from speedgap.timing.load import LoadMeter, is_busy
+from speedgap.timing.load import LoadMeter, busy_note, is_busy
 
 # The script finds this very speedgap, and nothing else that lies beside it.
 _START = (
@@ -45,8 +45,7 @@ class Launcher:
 
     def load_notes(self) -> list[str]:
         load, cores = self.meter.other_load(), len(self.meter.cores)
-        note = f"The machine was busy: other programs used {load:.1f} cores. Rerun when it is idle."
-        return [note] if self.crowded or is_busy(load, cores, cores) else []
+        return [busy_note(load)] if self.crowded or is_busy(load, cores, cores) else []
 
     def warn(self) -> None:
         beyond = "Network calls, and what servers do for the script, are not contained"

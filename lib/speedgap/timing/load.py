@@ -44,3 +44,7 @@ class LoadMeter:
 def is_busy(other_load: float, threads: int, cores: int) -> bool:
     """Whether others took a quarter of a core from the measurement, beyond half of the spare cores."""
     return other_load > 0.25 + max(0, cores - threads) / 2
+
+
+def busy_note(other_load: float) -> str:
+    return f"The machine was busy: other programs used {other_load:.1f} cores. Rerun when it is idle."

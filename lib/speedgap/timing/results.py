@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from speedgap.display import ShownAsTable, Table, duration, significant
+from speedgap.timing.load import busy_note
 from speedgap.timing.statistics import Ratio, paired_ratio
 
 Status = Literal["verified", "unchecked", "changes_results", "wrong", "failed"]
@@ -132,6 +133,4 @@ class Comparison(ShownAsTable):
         return [*notes, self.busy_note()] if self.busy else notes
 
     def busy_note(self) -> str:
-        return (
-            f"The machine was busy: other programs used {self.other_load:.1f} cores. Rerun when it is idle."
-        )
+        return busy_note(self.other_load)

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from speedgap.diagnosis.source import Edit, Rewrite, Source, apply_edits, find, last_name, read_first
 
-_BATCH_OF_ONE = re.compile(r"(\.(un)?squeeze\((dim=)?0\)|\[None(, (:|\.\.\.))?\])$")
-_FLAT_ROW = re.compile(r"\.(view|reshape)\(1, ?-1\)$")
+# Endings that make one sample into a batch, and what the whole batch needs in their place.
+_BATCH_OF_ONE = {
+    re.compile(r"(\.(un)?squeeze\((dim=)?0\)|\[None(, (:|\.\.\.))?\])$"): "",
+    re.compile(r"\.(view|reshape)\(1, ?-1\)$"): ".flatten(1)",
+}
 
 
 class Sink(NamedTuple):
@@ -101,8 +104,9 @@ def vectorised(source: Source, node: Any) -> Iterator[Rewrite]:
         for rewrite in SampleLoop(straight, loop).whole_rewrites():
             edits = [e._replace(end=e.end - growth) if e.end > start else e for e in rewrite.edits]
             yield Rewrite(rewrite.title, edits)
-    yield from SampleLoop(source, node).whole_rewrites()
-    yield from SampleLoop(source, node).mapped_ahead()
+    as_written = SampleLoop(source, node)
+    yield from as_written.whole_rewrites()
+    yield from as_written.mapped_ahead()
 
 
 class SampleLoop:
@@ -161,12 +165,10 @@ class SampleLoop:
         ]
         edits += self._without_reads()
         for node in (*find(self.code, ast.Call), *find(self.code, ast.Subscript)):
-            if extra := _BATCH_OF_ONE.search(source.code(node)):
-                end = source.span(node)[1]
-                edits.append(Edit(source.file, end - len(extra[0]), end, ""))
-            elif flat := _FLAT_ROW.search(source.code(node)):
-                end = source.span(node)[1]
-                edits.append(Edit(source.file, end - len(flat[0]), end, ".flatten(1)"))
+            for pattern, replacement in _BATCH_OF_ONE.items():
+                if ending := pattern.search(source.code(node)):
+                    end = source.span(node)[1]
+                    edits.append(Edit(source.file, end - len(ending[0]), end, replacement))
         lines = self._lines(self.steps, edits)
         results = [source.code(value, edits) for value in self.values]
         # A loss may be a mean over the batch, or one value for each sample.

@@ -8,7 +8,7 @@ from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, ranked, share, sites
-from speedgap.diagnosis.records import Site
+from speedgap.diagnosis.records import Sample, Site
 from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name
 
 # An item that takes longer is being decoded or augmented, which batching would not remove.
@@ -41,19 +41,17 @@ def detect(seen: Evidence) -> Suspect | None:
     return max(suspects, key=lambda suspect: suspect.share or 0, default=None)
 
 
-def _by_loader(seen: Evidence) -> Suspect | None:
-    samples = seen.where(lambda sample: sample.within("_BaseDataLoaderIter.__next__"))
-    uses = seen.events(CAUSE.id, "used")
-    # What the user's own `collate_fn` does besides stacking, such as padding, whole batches would need too.
-    collators = {use.detail[3] for use in uses}
+def _fetching(seen: Evidence, collators: set[str]) -> list[Sample]:
+    """What the user's own `collate_fn` does besides stacking, such as padding, whole batches need too."""
     functions = ((source, f) for source in seen.sources() for f in find(source.tree, ast.FunctionDef))
     spans = [source.site(function) for source, function in functions if function.name in collators]
-    samples = [
-        s
-        for s in samples
-        if s.callee.endswith("stack") or not any(span.covers(s.stack[-1]) for span in spans)
-    ]
-    if not samples or not uses:
+    loading = seen.where(lambda sample: sample.within("_BaseDataLoaderIter.__next__"))
+    return [s for s in loading if s.callee.endswith("stack") or not any(x.covers(s.stack[-1]) for x in spans)]
+
+
+def _by_loader(seen: Evidence) -> Suspect | None:
+    uses = seen.events(CAUSE.id, "used")
+    if not uses or not (samples := _fetching(seen, {use.detail[3] for use in uses})):
         return None
     places = ranked((site.place, sample.seconds) for sample in samples for site in sample.stack)
     uses.sort(key=lambda use: -places.get(use.stack[-1].place, 0))

@@ -6,8 +6,6 @@ import inspect
 import math
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from itertools import islice
 from types import FrameType, ModuleType
@@ -51,9 +49,8 @@ def walk(frame: FrameType | None) -> tuple[Stack, tuple[str, ...], FrameType | N
     return tuple(sites[::-1]), tuple(inside[::-1]), innermost
 
 
-@contextmanager
-def main_frame() -> Iterator[FrameType]:
-    """The main thread's frame, for another thread to walk.
+def walk_main_thread() -> tuple[Stack, tuple[str, ...], FrameType | None]:
+    """`walk`, from another thread.
 
     Python 3.11 may collect garbage while it makes a frame's object. That lets the main thread run on and
     return, after which the frame is read from freed memory.
@@ -61,7 +58,7 @@ def main_frame() -> Iterator[FrameType]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        yield sys._current_frames()[threading.main_thread().ident or 0]
+        return walk(sys._current_frames()[threading.main_thread().ident or 0])
     finally:
         if collecting:
             gc.enable()

@@ -61,8 +61,7 @@ class Runner:
         os._exit(0)
 
     def stop_here(self, kind: Any, message: str) -> NoReturn:
-        with frames.main_frame() as frame:
-            stack = frames.walk(frame)[0]
+        stack = frames.walk_main_thread()[0]
         self.stop(Failure(kind, message, stack[-1] if stack else None))
 
     def guard(self, lifeline: int) -> None:

@@ -34,14 +34,12 @@ class Sampler(threading.Thread):
             kernel.call("prctl", _SET_TIMER_SLACK, 1, 0, 0, 0)
         latest = 0.0
         shared: dict[Any, Any] = {}
-        frame: FrameType | None
         while True:
             sleep(_SAMPLE_SECONDS)
             if clock.holds:
                 continue
             now = clock.now()
-            with frames.main_frame() as frame:
-                stack, inside, frame = frames.walk(frame)
+            stack, inside, frame = frames.walk_main_thread()
             if frame:
                 stack, inside = shared.setdefault(stack, stack), shared.setdefault(inside, inside)
                 self.samples.append(Sample(now, now - latest, stack, inside, *self.call_at(stack[-1], frame)))
