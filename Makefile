@@ -10,14 +10,15 @@ BIN := .venv/bin
 READY := .venv/.speedgap-ready
 endif
 
-.PHONY: help setup reproduce redraw lab test lint bench
+.PHONY: help setup reproduce redraw lab test test-all lint bench
 
 help:
 	@echo 'make reproduce   run every notebook, then rebuild figures/ and reports/'
 	@echo 'make reproduce NOTEBOOK=03 PARAMS="batch=64"   run one, with other parameters'
 	@echo 'make redraw      rebuild figures and the index from the stored records'
 	@echo 'make lab         open the notebooks in JupyterLab'
-	@echo 'make test        run the tests'
+	@echo 'make test        run the quick tests'
+	@echo 'make test-all    run those, then the slow ones'
 	@echo 'make lint        run ruff and mypy'
 	@echo 'make bench       measure the speed targets'
 
@@ -39,7 +40,10 @@ lab: $(READY)
 	"$(BIN)/python" -m jupyterlab --ip=127.0.0.1 $$([ "$$(id -u)" = 0 ] && echo --allow-root) notebooks
 
 test: $(READY)
-	"$(BIN)/python" -m pytest
+	"$(BIN)/python" -m pytest -m "not slow"
+
+test-all: test
+	"$(BIN)/python" -m pytest -m slow
 
 lint: $(READY)
 	"$(BIN)/python" -m ruff check .

@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "simulated: runs the GPU's kernels on the CPU")
     config.addinivalue_line("markers", "only_on(*devices): the devices on which the test makes sense")
