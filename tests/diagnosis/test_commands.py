@@ -28,6 +28,7 @@ TWO_FAULTS = """
     """
 
 
+@pytest.mark.slow
 def test_diagnose_from_end_to_end(write, command, git_apply):
     script = write("entraîne moi.py", TWO_FAULTS)
     files = ["--json", "out.json", "--html", "out.html", "--patch", "out.diff"]
@@ -44,6 +45,7 @@ def test_diagnose_from_end_to_end(write, command, git_apply):
     assert "gc.collect" not in script.read_text() and "rows.append(" in script.read_text()
 
 
+@pytest.mark.slow
 def test_a_long_run_is_cut_short_and_projected(write):
     script = write(
         "long.py",
@@ -65,6 +67,7 @@ def test_a_long_run_is_cut_short_and_projected(write):
     )
 
 
+@pytest.mark.slow
 def test_finalizers_never_run_in_the_sampler_while_it_walks(write):
     script = write(
         "litter.py",
@@ -93,11 +96,13 @@ def test_finalizers_never_run_in_the_sampler_while_it_walks(write):
     assert run.failure is None and run.samples and run.printed == b""
 
 
+@pytest.mark.slow
 def test_a_loops_own_time_is_not_its_last_calls(write):
     slow = "import gc, time\nfor _ in map(time.sleep, [0.02] * 30):\n    gc.collect(0)\n"
     assert diagnose(Program.load(write("slow.py", slow)), fix=False).findings == []
 
 
+@pytest.mark.slow
 def test_waiting_is_unexplained(write):
     script = write("slow.py", "import time\nfor _ in range(30):\n    time.sleep(0.01)\n")
     report = diagnose(Program.load(script))
@@ -116,7 +121,7 @@ def test_waiting_is_unexplained(write):
         ("open('data.csv')", "lacks a file.*data.csv"),
         ("import absent_module", "needs absent_module, which is not installed"),
         ("raise ModuleNotFoundError(\"No module named 'keras'\")", r"pip install 'speedgap\[tensorflow\]'"),
-        ("import torch; torch.ones(1, device='cuda')", "needs a GPU"),
+        pytest.param("import torch; torch.ones(1, device='cuda')", "needs a GPU", marks=pytest.mark.slow),
         (
             "import argparse; p = argparse.ArgumentParser(); p.add_argument('data'); p.parse_args()",
             "required: data",
@@ -168,6 +173,7 @@ IN_NUMPY = """
         ({"iterations": 80}, 2, ["number of updates"]),
     ],
 )
+@pytest.mark.slow
 def test_compare_names_the_difference(write, change, ratio, kinds):
     usual = {"dtype": "float32", "batch": 16, "iterations": 40, "updates": 1}
     a, b = (
@@ -178,6 +184,7 @@ def test_compare_names_the_difference(write, change, ratio, kinds):
     assert [text.partition(":")[0] for text in report.differences] == kinds
 
 
+@pytest.mark.slow
 def test_compare_admits_what_it_cannot_count(write, command):
     write("a.py", "import numpy as np\nfor _ in range(50):\n    np.linalg.inv(np.eye(9) @ np.eye(9))")
     write("b.py", "print(sum(range(10**5)))")
@@ -187,6 +194,7 @@ def test_compare_admits_what_it_cannot_count(write, command):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs TensorFlow")
+@pytest.mark.slow
 def test_compare_finds_the_stride_of_question_4(write):
     common = "import torch\nfrom speedgap.questions import autoencoder\nimages = torch.rand(4, 1, 48, 42)\n"
     port = """
@@ -218,6 +226,7 @@ model.fit(x, x, epochs=5, verbose=0)
 @pytest.mark.parametrize(
     "earlier", ["pass", "import os; os.getpid() == PID or os._exit(1)"], ids=["rerun", "copied"]
 )
+@pytest.mark.slow
 def test_the_magic_runs_its_cell_once(write, earlier):
     pytest.importorskip("IPython")
     session = f"""
@@ -242,6 +251,7 @@ def test_the_magic_runs_its_cell_once(write, earlier):
     assert "cell 4, line 3" in done.stdout and "-    gc.collect()" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_new_notebook_runs_and_is_never_overwritten(write, command):
     pytest.importorskip("papermill")
     assert command("new", "ma question é").returncode == 0

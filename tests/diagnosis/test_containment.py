@@ -106,6 +106,7 @@ def test_python_writes_are_seen_by_the_script_alone(write, tmp_path, mode):
     assert ("echo overwritten" in "".join(run.notes)) == (mode == "redirect alone")
 
 
+@pytest.mark.slow
 def test_native_writers(write, tmp_path, mode):
     if not importlib.util.find_spec("tensorflow"):
         pytest.skip("needs TensorFlow")

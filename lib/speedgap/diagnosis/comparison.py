@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from speedgap.diagnosis.containment.permissions import NOTHING_EXTRA, Permissions
 from speedgap.diagnosis.diagnose import Progress, find_causes, time_by_part, watch
 from speedgap.diagnosis.differences import Account, differ, differences
 from speedgap.diagnosis.evidence import Evidence
@@ -114,6 +115,7 @@ def compare_programs(
     *,
     rounds: int = 3,
     seconds: float = _WATCH_SECONDS,
+    permissions: Permissions = NOTHING_EXTRA,
     tell: Progress = lambda _: None,
     progress: Progress = lambda _: None,
 ) -> ScriptComparison:
@@ -121,7 +123,7 @@ def compare_programs(
     watched: tuple[list[Evidence], list[Evidence]] = [], []
     accounts = []
     started = time.monotonic()
-    with launcher(tell) as runs:
+    with launcher(tell, permissions) as runs:
         for number in range(rounds):
             if number >= 2 and (time.monotonic() - started) * 1.3 > _BUDGET_SECONDS:
                 break

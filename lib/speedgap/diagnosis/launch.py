@@ -18,6 +18,7 @@ import psutil
 
 import speedgap
 from speedgap.diagnosis.containment import UNAVAILABLE, VARIABLE, kernel
+from speedgap.diagnosis.containment.permissions import NOTHING_EXTRA, Permissions
 from speedgap.diagnosis.records import CannotDiagnose, Failure, Observation, Plan
 from speedgap.timing.load import LoadMeter, busy_note, is_busy
 
@@ -33,8 +34,8 @@ _LISTENING_SECONDS = 0.1
 
 
 class Launcher:
-    def __init__(self, scratch: str, tell: Callable[[str], None]) -> None:
-        self.scratch, self.tell = scratch, tell
+    def __init__(self, scratch: str, tell: Callable[[str], None], permissions: Permissions) -> None:
+        self.scratch, self.tell, self.permissions = scratch, tell, permissions
         self.mode = os.environ.get(VARIABLE) or ("overlay" if sys.platform == "linux" else "redirect")
         if self.mode not in ("overlay", "redirect"):
             raise CannotDiagnose(f"{VARIABLE} must be overlay or redirect, not {self.mode!r}")
@@ -164,6 +165,6 @@ class Launcher:
 
 
 @contextmanager
-def launcher(tell: Callable[[str], None]) -> Iterator[Launcher]:
+def launcher(tell: Callable[[str], None], permissions: Permissions = NOTHING_EXTRA) -> Iterator[Launcher]:
     with tempfile.TemporaryDirectory(prefix="speedgap-") as scratch:
-        yield Launcher(os.path.realpath(scratch), tell)
+        yield Launcher(os.path.realpath(scratch), tell, permissions)
