@@ -41,6 +41,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.booleans(),
@@ -80,7 +81,7 @@ class Skip(nn.Module):
         return (y.softmax(1) + y[:, :1] * y.mean((2, 3), keepdim=True) - y.mean(0))[:, :, 1:-1].sum(2)
 
 
-@pytest.mark.parametrize("batch", [9, 64])
+@pytest.mark.parametrize("batch", [9, pytest.param(64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("model", "shape"),
     [
@@ -108,6 +109,7 @@ def test_networks(model, shape, batch):
     assert_all_native(training(model, (batch, *shape)))
 
 
+@pytest.mark.slow
 def test_single_precision_and_large_images():
     run_twins(training(lambda: autoencoder.network(2), (64, 1, 84, 96), torch.float32), atol=1e-9)
 

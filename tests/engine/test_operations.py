@@ -82,8 +82,9 @@ def test_operation(function, dtype):
 @pytest.mark.parametrize(
     ("device", "target"),
     [
-        *(("cpu", target) for target in (None, (8, 16), (4, 16))),
-        pytest.param("simulated", None, marks=pytest.mark.simulated),
+        ("cpu", None),
+        *(pytest.param("cpu", target, marks=pytest.mark.slow) for target in ((8, 16), (4, 16))),
+        pytest.param("simulated", None, marks=[pytest.mark.simulated, pytest.mark.slow]),
         pytest.param("cuda", None, marks=pytest.mark.gpu),
     ],
     indirect=["device"],
@@ -119,6 +120,7 @@ def test_random_programs(target, recipe, rows, columns):
         )
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(*[st.sampled_from([1, 3, 16, 47, 100, 257])] * 3, st.booleans(), st.booleans())
 def test_products_of_any_shape_and_layout(m, k, n, flip_left, flip_right):

@@ -76,6 +76,7 @@ def test_gradcheck(kind):
     assert scan.explain(cell).accelerated, scan.explain(cell)
 
 
+@pytest.mark.slow
 @settings(max_examples=14)
 @given(
     st.sampled_from(CELLS),
