@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from speedgap.display import duration, significant
-from speedgap.profilers.results import Profile
+from speedgap.report.icicle import draw_profile, profile_title
 from speedgap.report.prose import best_fix, versus
 from speedgap.report.records import Record, Sweep
 from speedgap.timing.results import Comparison, Timing
@@ -96,31 +96,6 @@ def draw_ladder(ladder: Comparison) -> Axes:
     return axes
 
 
-def draw_profile(profile: Profile) -> Axes:
-    top = profile.rows[0]
-    depth = 1 + max(box.depth for box in profile.boxes)
-    share = top.self_seconds / profile.self_seconds
-    title = f"{top.name} has the most self time: {share:.0%} ({profile.tool})"
-    if profile.gpu:
-        title = f"The GPU is busy for {profile.gpu_utilisation:.0%} of a call. On the host, {title}"
-    axes = _axes(1.3 + 0.28 * depth, title)
-    whole = sum(box.seconds for box in profile.boxes if box.depth == 0)
-    shades = matplotlib.colormaps["Pastel1"]
-    for index, box in enumerate(profile.boxes):
-        colour = "#F4A261" if box.name == top.name else shades(1 + index % 3)
-        axes.barh(box.depth, box.seconds, 1, box.start, color=colour, edgecolor="white", linewidth=0.6)
-        room = int(box.seconds / whole * 145)  # characters
-        if room >= 5:
-            name = box.name if len(box.name) < room else box.name.removeprefix("aten::").split(" (")[0]
-            name = name if len(name) < room else f"{name[: room - 2]}…"
-            axes.text(box.start + whole * 0.003, box.depth, name, va="center", fontsize=7.5)
-    axes.set(xlim=(0, whole), ylim=(depth - 0.5, -0.5), yticks=[])
-    axes.spines["left"].set_visible(False)
-    axes.set_xlabel("Time a call, under the profiler. Callees hang below; the uncovered part is self time.")
-    _label_times(axes.xaxis)
-    return axes
-
-
 def draw_sweep(sweep: Sweep) -> Axes:
     axes = _axes(4.6, sweep.verdict())
     names = dict.fromkeys(timing.name for point in sweep.points.values() for timing in point.timings)
@@ -168,7 +143,10 @@ def figures_of(record: Record) -> dict[str, Callable[[], bytes]]:
         return buffer.getvalue()
 
     drawings = {key: partial(png, partial(draw_ladder, x), x.busy) for key, x in record.ladders.items()}
-    drawings |= {key: partial(png, partial(draw_profile, x), False) for key, x in record.profiles.items()}
+    drawings |= {
+        key: partial(png, partial(draw_profile, x, profile_title(x)), False)
+        for key, x in record.profiles.items()
+    }
     for key, sweep in record.sweeps.items():
         busy = any(point.busy for point in sweep.points.values())
         drawings[key] = partial(png, partial(draw_sweep, sweep), busy)
