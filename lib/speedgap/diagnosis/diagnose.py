@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from speedgap.diagnosis.causes import Suspect, all_causes
+from speedgap.diagnosis.containment.permissions import NOTHING_EXTRA, Permissions
 from speedgap.diagnosis.evidence import THRESHOLD, Evidence, ranked, share, sites
 from speedgap.diagnosis.launch import Launcher, launcher
 from speedgap.diagnosis.program import Program
@@ -107,12 +108,13 @@ def diagnose(
     *,
     fix: bool = True,
     seconds: float = 6.0,
+    permissions: Permissions = NOTHING_EXTRA,
     tell: Progress = lambda _: None,
     progress: Progress = lambda _: None,
 ) -> Diagnosis:
     """`tell` gets what the user must know before a run, and `progress` what is being done now."""
     deadline = time.monotonic() + _BUDGET_SECONDS
-    with launcher(tell) as runs:
+    with launcher(tell, permissions) as runs:
         progress(f"Watching {program.name}")
         seen = watch(program, runs, seconds=seconds)
         trials = Trials(seen, runs, progress)

@@ -73,6 +73,7 @@ class Program:
     cells: list[tuple[int, str]] = field(default_factory=list)
     live: bool = False  # a running notebook, whose last cell is the one in question
     state: bytes = b""
+    module: str = ""  # the script's name, if it runs as with `python -m`
     _sources: dict[str, Source] = field(default_factory=dict)
 
     @classmethod
@@ -148,6 +149,7 @@ class Program:
             task,
             sources,
             self.timeout,
+            module=self.module,
             lazy_annotations=any("__future__ import annotations" in text for _, text in self.cells),
             history=history,
             state=self.state,
@@ -186,6 +188,8 @@ class Program:
         message = " ".join(failure.message.split())[:400]
         if failure.kind == "hang":
             cause = f"seems to hang: {message}. If it only needs longer, raise --timeout"
+        elif failure.kind == "refused":
+            cause = message
         elif failure.kind == "input":
             cause = "waits for input, and diagnosis has none to give. Pass the value as an argument"
         elif _NO_GPU.search(message):

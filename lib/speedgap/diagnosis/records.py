@@ -101,7 +101,7 @@ class Snapshot:
 
 @dataclass
 class Failure:
-    kind: Literal["crash", "hang", "input", "exit"]
+    kind: Literal["crash", "hang", "input", "exit", "refused"]  # the last by the containment
     message: str
     site: Site | None = None
     errno: int | None = None
@@ -140,6 +140,7 @@ class Plan:
     loops: tuple[tuple[str, int], ...] = ()  # for a trial: the nested loops that lead to the step
     marker: int = 0  # which of them paces the snapshots
     cut: int | None = None  # the passes of that loop after which the loops are left
+    module: str = ""  # the script's name, if it runs as with `python -m`
     lazy_annotations: bool = False
     history: int = 0  # lines of the script that only rebuild a notebook's state
     state: bytes = b""  # or else that state, pickled
