@@ -7,7 +7,7 @@ import torch
 from torch.utils._device import device_decorator
 
 from speedgap import scan
-from speedgap.engine import choice
+from speedgap.engine import budget, choice
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -19,16 +19,18 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="module")
 def no_stopwatch():
-    """A right compiled candidate always wins, so that no test depends on a timing."""
+    """A right compiled candidate always wins, and compiling is free, so that no test depends on a timing."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choice, "_WORTH_SWITCHING", math.inf)
         patch.setattr(choice, "_MOST_TRIALS", 2)
+        patch.setattr(budget, "FOR_LOOKING", 1e9)
+        patch.setattr(budget, "PROOF_OF_USE", 0)
         yield
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        marks = {"cuda": pytest.mark.gpu, "simulated": pytest.mark.simulated}
+        marks = {"cuda": [pytest.mark.gpu], "simulated": [pytest.mark.simulated, pytest.mark.slow]}
         only = metafunc.definition.get_closest_marker("only_on")
         devices = [name for name in ("cpu", "simulated", "cuda") if not only or name in only.args]
         cases = [pytest.param(name, marks=marks.get(name, ())) for name in devices]

@@ -46,12 +46,14 @@ class Attempt:
             return None
         return math.ceil(self.seconds_spent / max(self._seconds(EAGER) - self._seconds(self.chosen), 1e-9))
 
+    @property
+    def why_eager(self) -> str:
+        return self.obstacle or "no compiled candidate was both right and faster"
+
     def summary(self) -> str:
-        if self.obstacle:
-            place = f" At {self.where}" if self.where else ""
-            return f"Call {self.call}: runs eagerly, because {self.obstacle}.{place}"
         if self.chosen == EAGER:
-            return f"Call {self.call}: runs eagerly, because no compiled candidate was both right and faster."
+            place = f" At {self.where}" if self.where else ""
+            return f"Call {self.call}: runs eagerly, because {self.why_eager}.{place}"
         of_length = f" of {self.steps} steps" if self.steps else ""
         others = f" PyTorch's own kernels still run {', '.join(self.left_to_pytorch)}." * bool(
             self.left_to_pytorch
@@ -59,7 +61,7 @@ class Attempt:
         return (
             f"Call {self.call}: {self.operations:,} operations became {self.kernels:,} "
             f"kernel{'s' * (self.kernels != 1)}, about "
-            f"{significant(self.speedup, 2)}× faster. Compiling and choosing took "
+            f"{significant(self.speedup, 2)}× faster in trials. Compiling and choosing took "
             f"{duration(self.seconds_spent)}, "
             f"which pays off after about {self.pays_off_after:,} calls{of_length}.{others}"
         )
@@ -70,12 +72,23 @@ def failed_attempt(error: Exception, call: int, started: float) -> Attempt:
     return Attempt(call, EAGER, (), time.perf_counter() - started, obstacle, getattr(error, "where", ""))
 
 
+@dataclass(frozen=True)
+class Route:
+    """The calls that went one way: down one compiled path, or to the original."""
+
+    name: str
+    calls: int
+    seconds: float  # in all
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation(ShownAsTable):
     name: str
     attempts: tuple[Attempt, ...]
     eager_calls: int
-    accelerated: bool  # whether the latest call took a compiled path
+    accelerated: bool  # whether the latest call took a compiled path, or chose one
+    routes: tuple[Route, ...] = ()
+    seconds_saved: float | None = None  # against eager calls, after compiling; negative for a loss
 
     def table(self) -> Table:
         rows = [
@@ -84,8 +97,18 @@ class Explanation(ShownAsTable):
             for c in attempt.candidates
         ]
         notes = [attempt.summary() for attempt in self.attempts] or [
-            "Nothing is chosen before the third call."
+            "Nothing is compiled until three calls have been alike."
         ]
-        path = "a compiled path" if self.accelerated else "eager PyTorch"
-        notes.append(f"{self.name} is running on {path}; {self.eager_calls:,} calls so far ran eagerly.")
-        return Table(("Call", "Candidate", "Best time", "Verdict"), rows, notes)
+        return Table(("Call", "Candidate", "Best time", "Verdict"), rows, [*notes, *self._use()])
+
+    def _use(self) -> list[str]:
+        ways = [
+            f"{route.calls:,} {route.name}"
+            + (f" ({duration(route.seconds / route.calls)} each)" if route.calls else "")
+            for route in self.routes or [Route("eagerly", self.eager_calls, 0)]
+        ]
+        notes = [f"Calls of {self.name} so far: {'; '.join(ways)}."]
+        if self.seconds_saved is not None and self.attempts:
+            outcome = "saved" if self.seconds_saved >= 0 else "lost"
+            notes.append(f"With compiling counted, it has {outcome} {duration(abs(self.seconds_saved))}.")
+        return notes
