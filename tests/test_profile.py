@@ -1,17 +1,25 @@
+import html
+import itertools
 import json
 import pstats
+import re
+import signal
+import sys
 import time
-import urllib.error
-import urllib.request
 
 import psutil
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from speedgap import profile
 from speedgap.profilers import run
-from speedgap.profilers.spans import Span, covered_seconds, summarise
+from speedgap.profilers.results import Profile
+from speedgap.profilers.spans import OUTSIDE, WAITING, WHOLE, Span, covered_seconds, summarise
+from speedgap.profilers.stacks import Entry, stack_seconds
+from speedgap.report.icicle import draw_profile
 
 
 @pytest.fixture
@@ -22,6 +30,22 @@ def forward():
 
 def calls_of(result, name):
     return next(row.calls for row in result.rows if row.name == name)
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+def width_of(name, boxes):
+    """Of all its boxes, but for those that hang below another of them."""
+    own = [box for box in boxes if box.name == name]
+
+    def is_below(box, other):
+        middle = box.start + box.seconds / 2
+        in_span = other.start < middle < other.start + other.seconds
+        return in_span and box.thread == other.thread and box.depth > other.depth
+
+    return sum(box.seconds for box in own if not any(is_below(box, other) for other in own))
 
 
 def test_cprofile_counts_and_its_icicle_adds_up_despite_nested_modules(forward, tmp_path):
@@ -35,6 +59,35 @@ def test_cprofile_counts_and_its_icicle_adds_up_despite_nested_modules(forward, 
             b.start <= box.start and box.start + box.seconds <= b.start + b.seconds + 1e-12 for b in above
         )
     assert "overhead" in repr(result)
+
+
+def test_callers_that_share_a_wrapper_keep_their_own_callees_and_totals():
+    def wrapper(function):
+        function()
+
+    def model():
+        wrapper(layer)
+
+    def layer():
+        pass
+
+    def rare():
+        pass
+
+    def key(function):
+        code = function.__code__
+        return code.co_filename, code.co_firstlineno, code.co_name
+
+    stats = {
+        key(wrapper): Entry(1, 2, 2.0, 10.0, {}),
+        key(model): Entry(1, 1, 1.0, 9.5, {}),
+        key(layer): Entry(1, 1, 4.0, 7.0, {}),
+        key(rare): Entry(1, 1, 3.0, 3.0, {key(layer): (1, 1, 3.0, 3.0)}),
+    }
+    seconds = stack_seconds(lambda: wrapper(model), 1, stats)
+    names = [wrapper, model, wrapper, layer, rare]
+    assert list(seconds) == [tuple(map(key, names[:depth])) for depth in range(1, 6)]
+    assert list(seconds.values()) == pytest.approx([10, 9.5, 8.5, 7, 3], rel=0.02)
 
 
 def test_torch_profiler(forward):
@@ -74,15 +127,65 @@ def test_self_time_is_what_children_leave():
     assert times == {"a": (2, 70, 100), "b": (2, 35, 45)}
 
 
-def test_snakeviz_serves_on_loopback_only(forward):
+def test_threads_each_start_at_zero_and_waiting_is_no_self_time():
+    caller = [Span(WHOLE, "main", 0, 1000), Span("run", "main", 100, 1000)]
+    workers = [Span("add", "a", 200, 500), Span("mul", "b", 150, 950), Span("add", "b", 200, 300)]
+    rows, boxes = summarise([*workers, *caller], calls=1, waiter="run")
+    assert {(b.thread, b.depth, b.name, round(b.start * 1e9), round(b.seconds * 1e9)) for b in boxes} == {
+        (0, 0, WHOLE, 0, 1000),
+        (0, 1, "run", 0, 900),
+        (0, 1, OUTSIDE, 900, 100),
+        (0, 2, WAITING, 0, 900),
+        (1, 0, "mul", 0, 800),
+        (1, 1, "add", 0, 100),
+        (2, 0, "add", 0, 300),
+    }
+    own = {row.name: round(row.self_seconds * 1e9) for row in rows}
+    assert own == {OUTSIDE: 100, "run": 0, "add": 400, "mul": 700}
+    axes = draw_profile(Profile("tensorflow", tuple(rows), tuple(boxes), 1, 1e-6, 1e-6), "")
+    assert axes.get_xlim() == pytest.approx((0, 1e-6)) and len(axes.get_yticks()) == 3
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 2), st.integers(0, 50), st.integers(1, 50))))
+def test_the_widths_of_any_trace_are_the_tables(events):
+    spans = [Span(name, thread, start, start + length) for name, thread, start, length in events]
+    rows, boxes = summarise([Span(WHOLE, 0, 0, 101), *spans], calls=1)
+    for row in rows:
+        assert width_of(row.name, boxes) == pytest.approx(row.total_seconds, abs=1e-15)
+
+
+def test_snakeviz_is_one_page_that_needs_no_server(forward, tmp_path):
     pytest.importorskip("snakeviz")
-    address = profile(forward, calls=2).snakeviz().src
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert b"linear" in direct.open(address).read()
-    listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
-    assert listening == {"127.0.0.1"}
-    with pytest.raises(urllib.error.HTTPError, match="404"):
-        direct.open(urllib.request.Request(address, headers={"Host": "example.invalid"}))
+    odd = eval(compile("lambda: forward()", "<b></script>.py", "eval"), {"forward": forward})
+    shown = profile(odd, calls=2, path=tmp_path / "<i>.prof").snakeviz()
+    assert "torch._C._nn.linear" in shown.page and "<b></script>" not in shown.page
+    assert not re.search(r"<(script|link)[^>]* (src|href)=", shown.page)
+    frame = re.fullmatch(r'<iframe [^>]*srcdoc="([^"]*)"[^>]*></iframe>(.*)', shown._repr_html_())
+    assert html.unescape(frame[1]) == shown.page and "run this cell again" in frame[2]
+    assert not [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+
+
+@pytest.mark.parametrize("tool", ["cprofile", "torch", pytest.param("tensorflow", marks=pytest.mark.slow)])
+def test_an_interrupt_in_any_call_leaves_the_profiler_usable(tool, forward):
+    pytest.importorskip("tensorflow" if tool == "tensorflow" else "torch")
+    made = []
+    profile(lambda: made.append(1), tool, calls=1)
+    for stop_at in range(len(made)):
+        with pytest.raises(KeyboardInterrupt):
+            numbers = itertools.count()
+            profile(lambda n=numbers, at=stop_at: next(n) == at and interrupt(), tool, calls=1)
+        assert sys.getprofile() is None and not torch.autograd._profiler_enabled()
+    assert profile(forward, tool, calls=1).rows
+
+
+@pytest.mark.parametrize("moment", ["start", "stop"])
+def test_an_interrupt_waits_for_the_profiler_to_start_or_stop(moment, forward, monkeypatch):
+    real = getattr(torch.profiler.profile, f"{moment}_trace")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.profiler.profile, f"{moment}_trace", lambda self: (interrupt(), real(self)))
+        profile(forward, "torch", calls=1)
+    assert not torch.autograd._profiler_enabled()
+    assert calls_of(profile(forward, "torch", calls=1), "aten::addmm") == 2
 
 
 @pytest.mark.parametrize("tool", ["torch", "tensorflow"])

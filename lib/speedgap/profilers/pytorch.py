@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from speedgap.interrupts import entered_whole
 from speedgap.profilers.results import GpuActivity, Recording
 from speedgap.profilers.spans import Span, covered_seconds, summarise, time_in_span
 
@@ -26,7 +27,7 @@ def record(call: Callable[[], object], calls: int, path: Path) -> Recording:
     # A GPU's backward pass would run in another thread, and be counted again as this one's waiting.
     with torch.autograd.set_multithreading_enabled(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
-        with torch.profiler.profile() as profiler:
+        with entered_whole(torch.profiler.profile()) as profiler:
             elapsed = time_in_span(torch.profiler.record_function, call, calls)
     del spacers
     profiler.export_chrome_trace(str(path))

@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 from speedgap.display import ShownAsTable, Table, duration, significant
 
-# Boxes narrower than this share of the whole cannot be seen, and are not stored.
-SMALLEST_BOX = 0.002
-
 
 @dataclass(frozen=True)
 class Row:
@@ -28,6 +25,7 @@ class Box:
     depth: int
     start: float
     seconds: float
+    thread: int = 0  # 0 made the call, and the others follow by falling time
 
 
 @dataclass(frozen=True)
@@ -126,9 +124,9 @@ class Profile(ShownAsTable):
         return Table(("Where", "Calls", "Self time", "Share", "With callees"), lines, notes)
 
     def snakeviz(self) -> Any:
-        """Serve a cProfile result on loopback until Python exits, and return a frame that shows it."""
-        from speedgap.profilers.viewer import serve
+        """A cProfile result as an interactive chart, for a notebook to show."""
+        from speedgap.profilers.viewer import view
 
         if self.tool != "cprofile" or self.path is None:
             raise ValueError("snakeviz reads a fresh cProfile result; open traces at ui.perfetto.dev")
-        return serve(self.path)
+        return view(self.path)

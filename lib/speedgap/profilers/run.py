@@ -8,8 +8,9 @@ from importlib import import_module
 from pathlib import Path
 
 from speedgap.checks.work import watch
+from speedgap.interrupts import uninterrupted
 from speedgap.optional import require
-from speedgap.profilers.results import Profile, Recording
+from speedgap.profilers.results import Profile
 from speedgap.timing.sampling import calibrate, settle, time_calls
 
 # The module, the raw file's name, and the most calls worth recording: traces grow with every operation.
@@ -61,7 +62,8 @@ def profile(
     if tool == "tensorflow":
         require("this profiler", tool)
     module, file_name, most_calls = _TOOLS[tool]
-    profiler = import_module(f"speedgap.profilers.{module}")
+    with uninterrupted():
+        profiler = import_module(f"speedgap.profilers.{module}")
     path = Path(path or Path(tempfile.mkdtemp(prefix="speedgap-"), file_name)).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     settle()
@@ -80,6 +82,6 @@ def profile(
             f"{subject} over {MOST_OPERATIONS:,} operations, which is too many to trace: "
             "profile one step, pass fewer `calls`, or use tool='cprofile'"
         )
-    elapsed, rows, boxes, gpu = Recording(*profiler.record(call, calls, path))
+    elapsed, rows, boxes, gpu = profiler.record(call, calls, path)
     ranked = tuple(sorted(rows, key=lambda row: -row.self_seconds))
     return Profile(tool, ranked, tuple(boxes), calls, plain_seconds, elapsed / calls, path, gpu)

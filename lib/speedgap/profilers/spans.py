@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from speedgap.profilers.results import SMALLEST_BOX, Box, Row
+from speedgap.profilers.boxes import Stack, lay_out
+from speedgap.profilers.results import Box, Row
 from speedgap.timing.sampling import time_calls
 
-# The span around all profiled calls. Its self time is what no operation accounts for.
-OUTSIDE = "Python, between operations"
+# The span around all profiled calls, and the part of it that no operation accounts for.
+WHOLE, OUTSIDE = "whole call", "Python, between operations"
+WAITING = "waiting for other threads"
 
 
 class Span(NamedTuple):
@@ -22,7 +24,7 @@ def time_in_span(span: Callable[[str], Any], call: Callable[[], object], calls: 
     """Seconds for `calls` calls, inside the profiler's own kind of span."""
 
     def spanned() -> object:
-        with span(OUTSIDE):
+        with span(WHOLE):
             for _ in range(calls):
                 result = call()
         return result
@@ -39,50 +41,61 @@ def covered_seconds(spans: Iterable[Span]) -> float:
     return total / 1e9
 
 
-def summarise(spans: Iterable[Span], calls: int) -> tuple[list[Row], list[Box]]:
+def summarise(spans: Iterable[Span], calls: int, waiter: str = "") -> tuple[list[Row], list[Box]]:
+    """Rows for all threads together, and boxes for each apart.
+
+    Spans named `waiter` only wait while other threads work, so they have no self time.
+    """
     by_thread = defaultdict(list)
     for span in spans:
         by_thread[span.thread].append(span)
-    # Both are keyed by the stack of names, outermost first.
-    nanoseconds: Counter[tuple[str, ...]] = Counter()
-    counts: Counter[tuple[str, ...]] = Counter()
-    for thread_spans in by_thread.values():
-        open_spans: list[tuple[tuple[str, ...], int]] = []
-        for span in sorted(thread_spans, key=lambda span: (span.start_ns, -span.end_ns)):
-            while open_spans and open_spans[-1][1] <= span.start_ns:
-                open_spans.pop()
-            parent, parent_end = open_spans[-1] if open_spans else ((), span.end_ns)
-            stack, end = (*parent, span.name), min(span.end_ns, parent_end)
-            nanoseconds[stack] += end - span.start_ns
-            counts[stack] += 1
-            open_spans.append((stack, end))
-    seconds = {stack: total / 1e9 / calls for stack, total in nanoseconds.items()}
-    return _rows(seconds, counts, calls), _boxes(seconds)
+    counts = Counter(span.name for each in by_thread.values() for span in each)
+    threads = [_stack_seconds(each, calls) for each in by_thread.values()]
+    threads.sort(key=lambda seconds: ((WHOLE,) not in seconds, -_busy(seconds)))
+    for seconds in threads:
+        for stack, own in _self_seconds(seconds).items():
+            if part := {WHOLE: OUTSIDE, waiter: WAITING}.get(stack[-1]):
+                seconds[(*stack, part)] = own
+    boxes = [box for index, each in enumerate(threads) for box in lay_out(each, _busy(threads[0]), index)]
+    return _rows(threads, counts + Counter({OUTSIDE: calls}), calls), boxes
 
 
-def _rows(seconds: dict[tuple[str, ...], float], counts: Counter[tuple[str, ...]], calls: int) -> list[Row]:
+def _stack_seconds(spans: list[Span], calls: int) -> dict[Stack, float]:
+    """One thread's time in each stack, with its callees', for one call."""
+    nanoseconds: Counter[Stack] = Counter()
+    open_spans: list[tuple[Stack, int]] = []
+    for span in sorted(spans, key=lambda span: (span.start_ns, -span.end_ns)):
+        while open_spans and open_spans[-1][1] <= span.start_ns:
+            open_spans.pop()
+        parent, parent_end = open_spans[-1] if open_spans else ((), span.end_ns)
+        stack, end = (*parent, span.name), min(span.end_ns, parent_end)
+        nanoseconds[stack] += end - span.start_ns
+        open_spans.append((stack, end))
+    return {stack: total / 1e9 / calls for stack, total in nanoseconds.items()}
+
+
+def _busy(seconds: dict[Stack, float]) -> float:
+    return sum(inclusive for stack, inclusive in seconds.items() if len(stack) == 1)
+
+
+def _self_seconds(seconds: dict[Stack, float]) -> dict[Stack, float]:
+    own = dict(seconds)
+    for stack, inclusive in seconds.items():
+        if len(stack) > 1:
+            own[stack[:-1]] -= inclusive
+    return {stack: min(max(0.0, left), seconds[stack]) for stack, left in own.items()}
+
+
+def _rows(threads: list[dict[Stack, float]], counts: Counter[str], calls: int) -> list[Row]:
     own: dict[str, float] = defaultdict(float)
     total: dict[str, float] = defaultdict(float)
-    count: Counter[str] = Counter()
-    for stack, inclusive in seconds.items():
-        *ancestors, name = stack
-        own[name] += inclusive
-        count[name] += calls if name == OUTSIDE else counts[stack]
-        if ancestors:
-            own[ancestors[-1]] -= inclusive
-        if name not in ancestors:
-            total[name] += inclusive
-    return [Row(name, count[name] / calls, max(0.0, own[name]), total[name]) for name in count]
-
-
-def _boxes(seconds: dict[tuple[str, ...], float]) -> list[Box]:
-    whole = sum(inclusive for stack, inclusive in seconds.items() if len(stack) == 1)
-    visible = [stack for stack in seconds if seconds[stack] > SMALLEST_BOX * whole]
-    next_start: dict[tuple[str, ...], float] = {(): 0.0}
-    boxes = []
-    for stack in sorted(visible, key=lambda stack: (len(stack), -seconds[stack])):
-        start = next_start[stack] = next_start[stack[:-1]]
-        next_start[stack[:-1]] += seconds[stack]
-        name = "whole call" if stack == (OUTSIDE,) else stack[-1]
-        boxes.append(Box(name, len(stack) - 1, start, seconds[stack]))
-    return boxes
+    for seconds in threads:
+        for (*ancestors, name), left in _self_seconds(seconds).items():
+            own[name] += left
+            if name not in ancestors:
+                total[name] += seconds[(*ancestors, name)]
+    return [
+        Row(name, counts[name] / calls, own[name], total[name])
+        for name in own
+        if name not in (WHOLE, WAITING)
+    ]

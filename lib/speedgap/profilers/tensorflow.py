@@ -3,14 +3,14 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
-from speedgap.profilers.results import Box, Row
+from speedgap.interrupts import entered_whole
+from speedgap.profilers.results import Recording
 from speedgap.profilers.spans import Span, summarise, time_in_span
 
 _EAGER = "EagerLocalExecute: "
@@ -24,9 +24,9 @@ _WRAPPERS = (
 )
 
 
-def record(call: Callable[[], object], calls: int, path: Path) -> tuple[float, list[Row], list[Box]]:
+def record(call: Callable[[], object], calls: int, path: Path) -> Recording:
     with tempfile.TemporaryDirectory() as folder:
-        with tf.profiler.experimental.Profile(folder):
+        with entered_whole(tf.profiler.experimental.Profile(folder)):
             elapsed = time_in_span(tf.profiler.experimental.Trace, call, calls)
         space = XSpace.FromString(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
     spans = list(_spans(space))
@@ -35,11 +35,8 @@ def record(call: Callable[[], object], calls: int, path: Path) -> tuple[float, l
         for name, thread, start, end in spans
     ]
     path.write_text(json.dumps({"traceEvents": events}))
-    rows, boxes = summarise(spans, calls)
-    if any(row.name in _EXECUTOR.values() for row in rows):
-        # The caller only waits while the executor's threads work, and that time is already in their rows.
-        rows = [replace(row, self_seconds=0.0) if row.name == _GRAPH_CALL else row for row in rows]
-    return elapsed, rows, boxes
+    has_executor = any(span.name in _EXECUTOR.values() for span in spans)
+    return Recording(elapsed, *summarise(spans, calls, waiter=_GRAPH_CALL if has_executor else ""))
 
 
 def _spans(space: Any) -> Iterator[Span]:

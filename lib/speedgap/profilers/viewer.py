@@ -1,36 +1,61 @@
-"""snakeviz on loopback. Its own notebook magic listens on every interface."""
+"""snakeviz as one self-contained page, which a notebook keeps like any other output.
 
-import asyncio
-import threading
-from functools import cache
+So it needs no port of its own, reaches only those who can open the notebook, and outlives the kernel.
+snakeviz's own server would show any folder to every user of the machine.
+"""
+
+import pstats
+import re
+from dataclasses import dataclass, field
+from html import escape
+from importlib import resources
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 from speedgap.optional import require
 
-
-@cache
-def _port() -> int:
-    """Start the server, on a thread that ends with the program."""
-    from snakeviz.main import app
-    from tornado.httpserver import HTTPServer
-    from tornado.netutil import bind_sockets
-    from tornado.routing import HostMatches, Rule, RuleRouter
-
-    sockets = bind_sockets(0, "127.0.0.1")
-
-    async def listen() -> None:
-        # snakeviz lists any folder, so refuse web pages that point a name of their own at loopback.
-        HTTPServer(RuleRouter([Rule(HostMatches(r"(127\.0\.0\.1|localhost)"), app)])).add_sockets(sockets)
-        await asyncio.Event().wait()
-
-    threading.Thread(target=lambda: asyncio.run(listen()), daemon=True, name="snakeviz").start()
-    return sockets[0].getsockname()[1]
+_SCRIPT = re.compile(r"""<script src=["']/static/(.+?)["']></script>""")
+_STYLE = re.compile(r"""<link href="/static/(.+?)" rel="stylesheet">""")
+# The page draws in a web worker, which would fetch these from the internet.
+_WORKER = re.compile(r'<script id="hierarchy-worker".*?>')
+_WORKER_LIBRARIES = ("vendor/immutable.min.js", "vendor/lodash.min.js")
 
 
-def serve(path: Path) -> Any:
-    require("the viewer", "snakeviz", "IPython")
-    from IPython.display import IFrame
+@dataclass(frozen=True)
+class Snakeviz:
+    page: str = field(repr=False)
+    path: Path
 
-    return IFrame(f"http://127.0.0.1:{_port()}/snakeviz/{quote(str(path), safe='')}", "100%", 900)
+    def _repr_html_(self) -> str:
+        # Jupyter removes the frame from a notebook that it does not trust, and then the hint remains.
+        return (
+            f'<iframe title="snakeviz" sandbox="allow-scripts" srcdoc="{escape(self.page)}" '
+            'style="width: 100%; height: 900px; border: 0; background: white"></iframe>'
+            "<p><em>If no snakeviz chart shows above, run this cell again.</em></p>"
+        )
+
+    def __repr__(self) -> str:
+        return f"A notebook shows snakeviz here. In a terminal, run `snakeviz` on {self.path}"
+
+
+def _packaged(name: str) -> str:
+    return (resources.files("snakeviz") / name).read_text(encoding="utf-8")
+
+
+def _in_script(value: object) -> str:
+    return repr(value).replace("<", r"\x3c")
+
+
+def view(path: Path) -> Snakeviz:
+    require("the viewer", "snakeviz")
+    from snakeviz.stats import json_stats, table_rows
+    from tornado.template import Template
+
+    stats = pstats.Stats(str(path))
+    data = {"table_rows": _in_script(table_rows(stats)), "callees": _in_script(json_stats(stats))}
+    page = Template(_packaged("templates/viz.html")).generate(profile_name=path.name, **data).decode()
+    libraries = "\n".join(_packaged(f"static/{name}") for name in _WORKER_LIBRARIES)
+    page = _WORKER.sub(lambda tag: f"{tag[0]}{libraries}\nself.importScripts = function () {{}};", page)
+    page = _SCRIPT.sub(lambda tag: f"<script>{_packaged(f'static/{tag[1]}')}</script>", page)
+    page = _STYLE.sub(lambda tag: f"<style>{_packaged(f'static/{tag[1]}')}</style>", page)
+    # The style sheet names arrows that snakeviz does not ship.
+    return Snakeviz(re.sub(r'url\("\.\./images/\w+\.png"\)', "none", page), path)
