@@ -10,6 +10,14 @@ _NAME = re.compile(r"\w[\w .-]{0,99}")
 _KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 
+def project_root(folder: Path) -> Path:
+    """The folder that holds notebooks/, also for someone who stands in notebooks/ itself."""
+    is_inside = folder.resolve().name == "notebooks" and (
+        any(folder.glob("*.ipynb")) or not (folder / "notebooks").is_dir()
+    )
+    return folder.resolve().parent if is_inside else folder
+
+
 def new_notebook(root: Path, name: str) -> Path:
     name = name.removesuffix(".ipynb")
     if not _NAME.fullmatch(name):
@@ -23,7 +31,7 @@ def new_notebook(root: Path, name: str) -> Path:
         for number, (tag, source) in enumerate(zip(parts[1::2], parts[2::2], strict=True))
     ]
     notebook = {"cells": cells, "metadata": {"kernelspec": _KERNEL}, "nbformat": 4, "nbformat_minor": 5}
-    path = root / "notebooks" / f"{name}.ipynb"
+    path = project_root(root) / "notebooks" / f"{name}.ipynb"
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("x", encoding="utf-8") as file:
