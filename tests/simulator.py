@@ -89,10 +89,10 @@ class Simulator:
     def load(self, source, names):
         if names == ["receive"]:  # the mirror is the table itself
             return {"receive": None}
-        names = set(names)
-        library = machine_code.load([for_the_host(source, sorted(names))], [f"grid_{n}" for n in names])
+        names = sorted(set(names))
+        library, starts = machine_code.load([for_the_host(source, names)], [f"grid_{name}" for name in names])
         kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
-        return {name: (kind(library[f"grid_{name}"]), library) for name in names}
+        return {name: (kind(start), library) for name, start in zip(names, starts, strict=True)}
 
     def launcher(self, function, blocks, arguments, early):
         def launch():

@@ -1,7 +1,6 @@
 """LLVM IR to loaded machine code, through a cache on disk."""
 
 import hashlib
-import itertools
 import math
 import os
 import platform
@@ -21,10 +20,10 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from speedgap.engine.internals import native_symbol
+from speedgap.engine.trace import Unsupported
 from speedgap.files import write_atomically
 
 _LOCK = threading.Lock()
-_LIBRARY_NUMBERS = itertools.count()
 # Code, constants and libraries can land more than 2 GB apart, so addresses must be whole.
 _PLACEMENT = {"reloc": "static" if platform.machine() == "x86_64" else "default", "codemodel": "jitdefault"}
 _DIGEST_BYTES = 32
@@ -106,23 +105,30 @@ def object_code(source: str, compile_source: Callable[[str], bytes] = _compile) 
     return code
 
 
-@cache
-def _jit() -> Any:
-    return llvm.create_lljit_compiler(_machine(), suppress_errors=True)
+def load(sources: list[str], exports: list[str]) -> tuple[object, list[int]]:
+    """Link the sources. Returns what keeps their code in memory, and the address of each of `exports`.
 
-
-def load(sources: list[str], exports: list[str]) -> Any:
-    """Link the sources. The result maps each of `exports` to its address, for as long as it lives."""
+    This is MCJIT, as Numba uses it. llvmlite's ORC JIT is experimental, and on AArch64 it lacks the
+    memory manager that keeps code within reach of its constants.
+    """
     if not exports:
-        return {}
+        return None, []
     with _LOCK:
-        builder = llvm.JITLibraryBuilder().add_current_process()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        _resolve_imports("\n".join(sources))
         for source in filter(None, sources):
-            builder.add_object_img(object_code(source))
-        wanted = {name for source in sources for name in re.findall(r"^declare [^@]*@(\w+)\(", source, re.M)}
-        for name in wanted:
-            if address := native_symbol(name):
-                builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        return builder.link(_jit(), f"step{next(_LIBRARY_NUMBERS)}")
+            engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(source)))
+        engine.finalize_object()
+        return engine, [engine.get_function_address(name) for name in exports]
+
+
+def _resolve_imports(source: str) -> None:
+    """LLVM ends the process over a function that it cannot find, so each is looked up first."""
+
+    def names(keyword: str) -> set[str]:
+        return set(re.findall(rf"^{keyword} [^@]*@(\w+)\(", source, re.MULTILINE))
+
+    for name in names("declare") - names("define"):
+        if not (address := native_symbol(name)):
+            raise Unsupported(f"this PyTorch's libraries lack {name}")
+        llvm.add_symbol(name, address)

@@ -3,9 +3,7 @@
 import platform
 from dataclasses import dataclass
 
-import torch
-
-from speedgap.engine.compiler import machine_code
+from speedgap.engine.compiler import machine_code, openmp
 from speedgap.engine.compiler.fusion import ONCE, Kernel
 from speedgap.engine.compiler.ir import Function, Index
 from speedgap.engine.compiler.loops import Nest, Transposition
@@ -14,7 +12,6 @@ from speedgap.engine.compiler.memory import lasting_buffers, lay_out
 from speedgap.engine.compiler.schedule import Phase, schedule, schedule_chains, worth_sharing
 from speedgap.engine.compiler.tiles import Dots, Product
 from speedgap.engine.compiler.values import Buffer
-from speedgap.engine.internals import native_symbol
 from speedgap.engine.trace import Unsupported
 
 # Words of the table that a stage receives. Each counter of progress has a cache line to itself.
@@ -81,7 +78,7 @@ class Compiler:
         return self.definitions.setdefault(text, f"kernel{len(self.definitions)}")
 
     def thread_counts(self) -> list[int]:
-        most = torch.get_num_threads() if self.can_use_threads and native_symbol("GOMP_parallel") else 1
+        most = openmp.most_threads() if self.can_use_threads else 1
         return sorted({min(count, most) for count in (1, 2, 4, 8, most)})
 
     def program(self, threads: int, *, chains: bool = False) -> Program:
@@ -101,8 +98,8 @@ class Compiler:
         driver = "\n".join([*sorted(line for line in declarations if "@reach" not in line), *parts])
         if self.source and not self.lowered.on_gpu:
             machine_code.announce(self.source, self.name)
-        library = machine_code.load([self.source, driver], [f"stage{stage}" for stage in stages])
-        addresses = {stage: library[f"stage{stage}"] for stage in stages}
+        library, starts = machine_code.load([self.source, driver], [f"stage{stage}" for stage in stages])
+        addresses = dict(zip(stages, starts, strict=True))
         touched = {buffer for kernel in self.kernels for buffer in kernel.buffers}
         touched |= {self.lowered.buffers[b] for step in self.lowered.handovers for b in step.passes.values()}
         return Program(threads, len(self.names), addresses, offsets, size, self.entries, touched, library)
