@@ -85,7 +85,8 @@ def _convolve(
         return compute(part.shape, corner) if part.shape[:_SPACE] == shape[:_SPACE] else None
 
     out = compute(shape, [0] * len(shape))
-    out.buffer.whole, out.buffer.crop = out, crop
+    if not any(operand.buffer.rewritable for operand in (x, weight, bias) if operand):
+        out.buffer.whole, out.buffer.crop = out, crop
     return out
 
 

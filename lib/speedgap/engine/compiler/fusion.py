@@ -82,7 +82,10 @@ def fuse(lowered: Lowered) -> list[Kernel]:
     uses, waits, writers = _dependencies(graph.nodes)
     handovers = lowered.handovers
     # Each node runs as late as it can, so that most of the step lands in the last stage and fuses there.
-    needed = {value.buffer: index for index, step in enumerate(handovers) for value in step.needs.values()}
+    needed: dict[Buffer, int] = {}
+    for index, handover in enumerate(handovers):
+        for value in handover.needs.values():
+            needed.setdefault(value.buffer, index)
     needed |= dict.fromkeys([*lowered.results, *(flag.buffer for flag in graph.failures)], len(handovers))
     stages = {node: stage for buffer, stage in needed.items() for node in writers[buffer]}
     # The host's share of a GPU step commits in a stage of its own, once the GPU has passed its checks.

@@ -52,7 +52,7 @@ class Node:
     """One operation. `out` and `args` share one iteration space, whose last dimension fills the vectors.
 
     map: `op` element by element; "take" reads its first argument at the offsets in its second.
-    reduce: combines with `op` along the dimensions where `out` has no stride.
+    reduce: combines with `op` along the dimensions where `out` has no stride; "mean" sums in float64.
     product, dots: sum the products of two arguments over `depth`; any more give the windows' origins.
     transpose: copies. scatter: adds its second argument to `out`, at the offsets in its first.
     """
@@ -124,7 +124,9 @@ class Graph:
         args = list(args)
         out.buffer.copies.clear()
         out.buffer.exceptions.clear()
-        out.buffer.steady = any(x.stored for x in args) and all(x.buffer.steady or not x.stored for x in args)
+        if out.buffer.kind == "temporary":  # whether a bound buffer moves is the caller's business
+            read = [x.buffer for x in args if x.stored]
+            out.buffer.steady = bool(read) and all(buffer.steady for buffer in read)
         self.nodes.append(Node(kind, op, out.permute(order), tuple(x.permute(order) for x in args), **more))
         return out
 
@@ -194,7 +196,8 @@ class Graph:
         for part, corner in parts:
             start = sum(index * stride for index, stride in zip(corner, whole.strides, strict=True))
             self.copy(part, whole.window(part.shape, whole.strides, start), disjoint=covered)
-        whole.buffer.whole, whole.buffer.parts = whole, parts
+        if not any(part.buffer.rewritable for part, _ in parts):
+            whole.buffer.whole, whole.buffer.parts = whole, parts
         return whole
 
     def _move(self, source: Value, into: Value, disjoint: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Loop nests for kernels that map, reduce, scatter or transpose."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -15,6 +15,8 @@ from speedgap.engine.compiler.vectors import TYPES, Vectors
 
 # A longer float32 sum would lose more than PyTorch's pairwise one does, so it runs in float64.
 _LONGEST_SINGLE_PRECISION_SUM = 1024
+
+_Fold = Callable[[dict[Node, str], int], None]
 
 
 def _coalesced(nodes: list[Node]) -> list[Node]:
@@ -146,31 +148,37 @@ class Nest:
                     add(self.elements(indices, lanes, {}), self.width)
 
     @contextmanager
-    def accumulating(self, nodes: list[Node], indices: list[Index], lanes: int):  # type: ignore[no-untyped-def]
+    def accumulating(self, nodes: list[Node], indices: list[Index], lanes: int) -> Iterator[_Fold]:
         """Gives a function that folds operands into each node's total, and stores the totals at the end."""
-        code, vectors, totals = self.code, self.vectors, {}
-        for node in nodes:
-            dtype, across = node.out.dtype, not node.out.strides[-1]
-            length = math.prod(self.shape) / node.out.stored / (self.width if across else 1)
-            if node.op == "add" and dtype == torch.float32 and length > _LONGEST_SINGLE_PRECISION_SUM:
-                dtype = torch.float64
-            neutral = vectors.neutral(node.op, dtype)
-            totals[node] = dtype, neutral, code.variable(vectors.type(dtype), neutral)
+        code, vectors = self.code, self.vectors
+        totals = {node: self._start_total(node) for node in nodes}
 
         def add(operands: dict[Node, str], valid: int) -> None:
-            for node, (dtype, neutral, total) in totals.items():
+            for node, (op, dtype, total) in totals.items():
                 value = vectors.cast(operands[node], node.out.dtype, dtype)
                 if valid < self.width:
-                    value = vectors.select(dtype, vectors.mask(valid), value, neutral)
+                    value = vectors.select(dtype, vectors.mask(valid), value, vectors.neutral(op, dtype))
                 kind = vectors.type(dtype)
-                code.put(kind, vectors.apply(node.op, dtype, code.get(kind, total), value), total)
+                code.put(kind, vectors.apply(op, dtype, code.get(kind, total), value), total)
 
         yield add
-        for node, (dtype, _, total) in totals.items():
+        for node, (op, dtype, total) in totals.items():
             value, out = code.get(vectors.type(dtype), total), node.out
             if not out.strides[-1]:
-                value = vectors.across_lanes(node.op, dtype, value)
+                value = vectors.across_lanes(op, dtype, value)
+            if node.op == "mean":
+                share = vectors.constant(out.stored / math.prod(self.shape), dtype)
+                value = vectors.apply("mul", dtype, value, share)
             self.keep(out, vectors.cast(value, dtype, out.dtype), indices, lanes)
+
+    def _start_total(self, node: Node) -> tuple[str, torch.dtype, str]:
+        """How a reduction combines its terms, in which type, and in which variable."""
+        op, dtype = node.op, node.out.dtype
+        terms_a_lane = math.prod(self.shape) / node.out.stored / (1 if node.out.strides[-1] else self.width)
+        long_sum = op == "add" and dtype == torch.float32 and terms_a_lane > _LONGEST_SINGLE_PRECISION_SUM
+        if long_sum or op == "mean":
+            op, dtype = "add", torch.float64
+        return op, dtype, self.code.variable(self.vectors.type(dtype), self.vectors.neutral(op, dtype))
 
 
 class Transposition(Nest):

@@ -6,6 +6,7 @@ Inputs are written only by the last nodes, so a call can be abandoned at any poi
 import functools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,14 +19,25 @@ from speedgap.engine.compiler import (  # noqa: F401 (indexing fills STRUCTURED)
     indexing,
     machine_code,
     noise,
+    overlap,
     stock_kernels,
 )
 from speedgap.engine.compiler.graph import Declined, Graph, Node
 from speedgap.engine.compiler.operators import ARITHMETIC, FLOATING, LOGICAL, PREDICATES
 from speedgap.engine.compiler.structured import STRUCTURED, Result
 from speedgap.engine.compiler.values import Buffer, Value, order_of
-from speedgap.engine.compiler.views import reindex
-from speedgap.engine.trace import ALIGNMENT, Block, Expectation, Export, Geometry, Operation, Trace, View
+from speedgap.engine.compiler.views import lies_within, reindex
+from speedgap.engine.trace import (
+    ALIGNMENT,
+    Block,
+    Expectation,
+    Export,
+    Geometry,
+    Operation,
+    Trace,
+    Unsupported,
+    View,
+)
 
 # On a GPU a block of images aims at twice this many, which is four for each thread of a warp.
 _GPU_LANES = 64
@@ -64,7 +76,11 @@ class _Content:
     geometry: Geometry
     value: Value
     holder: Block | None = None  # the host tensor that has exactly this value
-    private: bool = False  # nothing else refers to the buffer, and it has PyTorch's layout
+
+    @property
+    def private(self) -> bool:
+        """Whether nothing else refers to the buffer, which has PyTorch's layout and is written in parts."""
+        return self.value.buffer.rewritable
 
 
 def views_in(tree: Any) -> list[View]:
@@ -81,6 +97,8 @@ class Lowerer:
         self.trace, self.moving, self.graph = trace, moving, Graph(target.lanes, target.registers)
         self.lowered = Lowered(self.graph, trace.on_gpu, moving is not None)
         self.contents: dict[Block, _Content] = {}
+        self.written: dict[Block, list[Geometry]] = defaultdict(list)
+        self.attending = False  # the next product applies attention's weights
         self.stock, self.draws_natively = stock, noise.covers(trace)
         self.confirmed: set[Buffer] = set()  # flags that the host has already tested
         self.wants_native = self._blocks_that_leave()
@@ -104,7 +122,10 @@ class Lowerer:
                 with self.graph.side(event.view.block.on_gpu):
                     self.graph.expect(self.read(event.view), bool(event.value))
             elif isinstance(event, Export):
-                self.lowered.steps.append(Handover(event, {event.view: self.for_host(event.view)}))
+                export = Handover(event, {event.view: self.for_host(event.view)})
+                if not self.trace.on_gpu:
+                    self.confirm_branches(export)
+                self.lowered.steps.append(export)
             elif isinstance(event, Block):
                 self.introduce(event, event)
             else:
@@ -138,7 +159,8 @@ class Lowerer:
             buffer = Buffer(max(block.geometry.end, content.geometry.end), block.dtype, on_gpu=block.on_gpu)
             with self.graph.side(block.on_gpu):
                 copy = self.graph.copy(content.value, self.over(buffer, content.geometry))
-            content = _Content(content.geometry, copy, private=True)
+            buffer.rewritable = True
+            content = _Content(content.geometry, copy)
         return content
 
     def read(self, view: View) -> Value:
@@ -146,6 +168,8 @@ class Lowerer:
             with self.graph.side(False):
                 return self.graph.send(self.read(view))
         content = self.contents[view.block]
+        if content.private:
+            _require_inside(view)
         if content.holder or content.private:
             return self.over(content.value.buffer, view.geometry)
         if value := reindex(content.value, content.geometry, view.geometry):
@@ -155,12 +179,14 @@ class Lowerer:
 
     def write(self, view: View, value: Value) -> None:
         block, geometry = view.block, view.geometry
+        _require_inside(view)
         value = value.to(block.dtype).expand(geometry.shape)
+        if value.buffer.rewritable:  # its later writes must not show through
+            value = value.apply("copy")
+        self.written[block].append(geometry)
         if geometry.numel == block.geometry.numel:
             self.contents[block] = _Content(geometry, value)
             return
-        if value.buffer is self.contents[block].value.buffer:
-            value = value.apply("copy")
         content = self.contents[block] = self.in_native_layout(block)
         self.graph.copy(value, self.over(content.value.buffer, geometry))
 
@@ -169,6 +195,7 @@ class Lowerer:
         targets = outputs + [view for view in operation.written if view not in outputs]
         if not any(view.geometry.numel for view in views_in(targets)) and not views_in(operation.args):
             return
+        self.check_writes(operation)
         marks = len(self.graph.failures)
         try:
             args, kwargs = _by_schema(operation)
@@ -188,15 +215,33 @@ class Lowerer:
             del self.graph.failures[marks:]
             self.hand_over(operation)
             return
-        private = {
-            content.value.buffer
-            for view in views_in(operation.args)
-            if (content := self.contents.get(view.block)) and content.private
-        }
+        self.watch_attention(operation, values[0])
         for view, value in zip(targets, values, strict=False):
             if view and view.geometry.numel:
-                # A private buffer may be written again, which must not show through a copy of it.
-                self.write(view, value.apply("copy") if value.buffer in private else value)
+                self.write(view, value)
+
+    def check_writes(self, operation: Operation) -> None:
+        overlap.check_writes(operation, views_in((operation.args, operation.kwargs)))
+        if self.lowered.repeated or not overlap.writes_selectively(operation):
+            return
+        for block in (view.block for view in operation.written):
+            if block.origin != "input" or block.on_gpu:
+                continue
+            if overlap.may_be_shared(block.tensor):
+                raise Unsupported(
+                    f"{operation.name} changes memory that may be shared with another process; "
+                    "change it outside the step"
+                )
+            is_shared = self.trace.constant(overlap.may_be_shared)
+            self.lowered.steps.append(f"if {is_shared}({block.name}): raise Miss")
+
+    def watch_attention(self, operation: Operation, result: Value) -> None:
+        """Attention as plain products spreads NaNs from masked places, which PyTorch's kernel never reads."""
+        if operation.name == "_safe_softmax":
+            self.attending = not self.graph.on_gpu  # where a check would make every call wait
+        elif self.attending and operation.name in ("bmm", "mm"):
+            self.attending = False
+            self.graph.forbid(result.apply("ne", result))
 
     def in_blocks(self, operation: Operation, args: list[Any], targets: list[Any]) -> tuple[Any, Any, bool]:
         """Split the batch of a convolution's images, and of images that are already stored so."""
@@ -270,8 +315,8 @@ class Lowerer:
             place = self.graph.empty(geometry.shape, view.block.dtype, order)
             return self.graph.copy(self.read(view), place) if filled and geometry.numel else place
 
-    def confirm_branches(self) -> None:
-        """PyTorch's GPU kernels answer bad input by ending the process, so none may run on a guess."""
+    def confirm_branches(self, following: Handover) -> None:
+        """Test the branches so far, since code that they should have kept from running may hang or crash."""
         pending = [f for f in self.graph.failures if f.buffer in self.graph.branches - self.confirmed]
         self.confirmed |= self.graph.branches
         for on_gpu in {flag.buffer.on_gpu for flag in pending}:
@@ -279,15 +324,14 @@ class Lowerer:
             with self.graph.side(on_gpu):
                 raised = [self.graph.raised(flag) for flag in pending if flag.buffer.on_gpu == on_gpu]
                 self.write(view, functools.reduce(operator.or_, raised))
-            export = Handover(Export(view, "departed"), {view: self.for_host(view)})
+            # Computing what follows in the same stage saves a stage.
+            export = Handover(Export(view, "departed"), {view: self.for_host(view), **following.needs})
             self.lowered.steps += [export, "if departed: raise Miss"]
 
     def hand_over(self, operation: Operation) -> None:
         given = views_in((operation.args, operation.kwargs))
         sides = {view.block.on_gpu for view in (*given, *views_in(operation.outputs))}
         captured = sides == {True} and stock_kernels.can_be_captured(operation)
-        if True in sides and not (captured and stock_kernels.takes_any_values(operation, given)):
-            self.confirm_branches()
         handover = Handover(operation, {}, captured=captured)
         random_fill = len(given) == 1 and operation.written and operation.generator
         for view in given:
@@ -297,6 +341,12 @@ class Lowerer:
                 handover.passes[view] = holder
             else:
                 handover.needs[view] = self.for_host(view, filled=not random_fill)
+        if True in sides:
+            safe = captured and stock_kernels.takes_any_values(operation, given)
+        else:
+            safe = stock_kernels.always_returns(operation)
+        if not safe:
+            self.confirm_branches(handover)
         self.lowered.steps.append(handover)
         for view in operation.written:
             self.write(view, handover.needs[view])
@@ -315,21 +365,31 @@ class Lowerer:
             self.lowered.results.append(buffer)
             with self.graph.side(block.on_gpu):
                 self.graph.copy(self.read(result.view), self.over(buffer, geometry))
-        changed = {
-            block: content
-            for block, content in self.contents.items()
-            if block.origin == "input" and content.holder is not block
-        }
+        self.commit()
+
+    def commit(self) -> None:
+        """Store the elements that the step wrote, and no others, which may be another process's."""
+        finals = []
         # Take every final value before any input is overwritten, since one may be another's old value.
-        finals = {}
-        for block, content in changed.items():
+        for block in [block for block in self.contents if block.origin == "input"]:
+            regions = self.written[block]
+            if any(region.numel == block.geometry.numel for region in regions):
+                regions = [self.contents[block].geometry]
             with self.graph.side(block.on_gpu):
-                finals[block] = content.value.apply("copy")
+                views = [View(block, region) for region in dict.fromkeys(regions)]
+                finals += [(view, self.read(view).apply("copy")) for view in views]
         start = len(self.graph.nodes)
-        for block, value in finals.items():
-            with self.graph.side(block.on_gpu):
-                self.graph.copy(value, self.over(self.lowered.buffers[block], changed[block].geometry))
+        for view, value in finals:
+            with self.graph.side(view.block.on_gpu):
+                self.graph.copy(value, self.over(self.lowered.buffers[view.block], view.geometry))
         self.lowered.commits = self.graph.nodes[start:]
+
+
+def _require_inside(view: View) -> None:
+    """`as_strided` can reach the gaps between a tensor's elements, which no copy of it holds."""
+    whole = view.block.geometry
+    if not whole.dense and view.geometry.numel and not lies_within(view.geometry, whole):
+        raise Unsupported("it changes a tensor, and views memory between its elements")
 
 
 def _flat(value: Any) -> Iterator[Any]:

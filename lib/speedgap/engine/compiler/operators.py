@@ -16,6 +16,7 @@ from speedgap.engine.compiler.values import COMPARISONS, Operand, Value
 
 Lowering = Callable[..., Any]
 MEAN, SUM = 1, 2
+_MOST_WORTH_CHECKING = 2**14
 
 
 def exp(x: Value) -> Value:
@@ -95,18 +96,32 @@ def softplus_backward(grad: Value, x: Value, beta: float, threshold: float) -> V
     return (x * beta > threshold).where(grad, grad * z / (z + 1))
 
 
+def _refuse_nans(x: Value) -> None:
+    """PyTorch's CPU kernel treats a NaN one way in its vector loop, and another in the few elements after it.
+
+    A small tensor's NaNs are left to it. In a large one, nearly all elements are in the vector loop.
+    """
+    if x.numel <= _MOST_WORTH_CHECKING:
+        x.graph.forbid(x.apply("ne", x))
+
+
 def elu_backward(grad: Value, alpha: float, scale: float, inner: float, is_result: bool, x: Value) -> Value:
     slope = inner * (x + alpha * scale) if is_result else inner * alpha * scale * exp(x * inner)
-    return (x <= 0).where(grad * slope, grad * scale)
+    if x.graph.on_gpu:
+        return (x <= 0).where(grad * slope, grad * scale)
+    _refuse_nans(x)
+    return (x > 0).where(grad * scale, grad * slope)
+
+
+def hardtanh_backward(grad: Value, x: Value, low: float, high: float) -> Value:
+    if x.graph.on_gpu:
+        return ((x <= low) | (x >= high)).where(0, grad)
+    _refuse_nans(x)
+    return ((x > low) & (x < high)).where(grad, 0)
 
 
 def log_sigmoid(x: Value) -> Value:
     return x.apply("min", 0) - exp(-x.apply("abs")).apply("log1p")
-
-
-def _silu_backward(grad: Value, x: Value) -> Value:
-    gate = sigmoid(x)
-    return grad * gate * (1 + x * (1 - gate))
 
 
 def reduce_loss(losses: Value, reduction: int) -> Value:
@@ -164,13 +179,12 @@ FLOATING: dict[str, Lowering] = {
     "leaky_relu": lambda x, slope: (x > 0).where(x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, _: (x > 0).where(grad, grad * slope),
     "hardtanh": clamp,
-    "hardtanh_backward": lambda grad, x, low, high: ((x <= low) | (x >= high)).where(0, grad),
+    "hardtanh_backward": hardtanh_backward,
     "elu": lambda x, a, scale, inner: (x > 0).where(x * scale, (x * inner).apply("expm1") * (a * scale)),
     "elu_backward": elu_backward,
     "gelu": lambda x, approximate="none": x * _gelu_gate(x, approximate),
     "gelu_backward": gelu_backward,
     "silu": lambda x: x / (1 + exp(-x)),
-    "silu_backward": _silu_backward,
     "softplus": lambda x, beta, limit: (x * beta > limit).where(x, exp(x * beta).apply("log1p") / beta),
     "softplus_backward": softplus_backward,
     "mse_loss": lambda x, y, reduction: reduce_loss(power(x - y, 2), reduction),
@@ -211,9 +225,8 @@ def _compare(op: str, a: Value, b: Operand) -> Value:
         return torch.empty((1,) * bool(x.ndim), dtype=x.dtype) if isinstance(x, Value) else x
 
     dtype = torch.result_type(example(a), example(b))
-    if dtype not in (torch.float32, torch.float64, torch.int64) and not (
-        dtype == torch.bool and op in "eq ne"
-    ):
+    tests_equality = dtype == torch.bool and op in ("eq", "ne")
+    if dtype not in (torch.float32, torch.float64, torch.int64) and not tests_equality:
         raise Declined
     return a.to(dtype).apply(op, b.to(dtype) if isinstance(b, Value) else b)
 

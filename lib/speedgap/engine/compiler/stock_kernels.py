@@ -1,4 +1,4 @@
-"""What is known of PyTorch's GPU kernels: which can be part of a CUDA graph, and which are worth using."""
+"""What is known of PyTorch's kernels: which accept any values, suit a CUDA graph, or are worth using."""
 
 import math
 
@@ -19,6 +19,8 @@ _NEVER_WAIT = {
     *("topk", "embedding_dense", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"),
     "_thnn_fused_lstm_cell_backward_impl",
 }
+# On a CPU these too either return or raise, whatever their tensors hold.
+_NEVER_HANG = {*_NEVER_WAIT, "normal", "multinomial"}
 # In multiply-adds. Below the first cuBLAS cannot make up for ending a fused kernel; above the second it must.
 _SMALL_PRODUCT, _LARGE_PRODUCT = 2**25, 2**30
 
@@ -33,6 +35,12 @@ def can_be_captured(operation: Operation) -> bool:
 def takes_any_values(operation: Operation, given: list[View]) -> bool:
     """Whether a kernel that can be captured accepts whatever its tensors hold."""
     return all(view.block.dtype.is_floating_point for view in given) and "bernoulli" not in operation.name
+
+
+def always_returns(operation: Operation) -> bool:
+    """Whether a CPU kernel may run before the step's own validation of its inputs is confirmed."""
+    plain = torch.Tag.pointwise in operation.target.tags and not operation.name.startswith("special_")
+    return plain or operation.name in _NEVER_HANG
 
 
 def _multiply_adds(operation: Operation) -> int:

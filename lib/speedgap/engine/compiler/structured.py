@@ -152,16 +152,23 @@ def vector_norm(out: Result, x: Value, order: float, dims: Any, _: bool, **__: A
     return _shaped(out, out.graph.reduce("add" if order == 1 else "max", x.apply("abs"), _dims(dims)))
 
 
-def _moments(x: Value, dims: Sequence[int] | None) -> tuple[Value, Value, Value]:
+def _moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
     """The mean, the centred values and the biased variance."""
-    mean = x.mean(dims)
+    # Normalising would magnify the rounding in a float32 mean of equal values.
+    exact = x.dtype == torch.float32 and not x.graph.on_gpu
+    mean = x.graph.reduce("mean", x, dims) if exact else x.mean(dims)
     centred = x - mean
     return mean, centred, (centred * centred).mean(dims)
 
 
 @lowers("var.correction")
 def variance(out: Result, x: Value, dims: Any, correction: float | None = None, **_: Any) -> Value:
-    biased = _moments(x, _dims(dims))[2]
+    """In float64 on a CPU, as in PyTorch. Measuring from the first element makes equal values give zero."""
+    dims = _dims(dims) or range(x.ndim)
+    x = first = x if out.graph.on_gpu else x.to(torch.float64)
+    for dim in dims if x.ndim else ():
+        first = first.narrow(dim, 0, 1)
+    biased = _moments(x - first, dims)[2]
     count, correction = x.numel // biased.numel, 1 if correction is None else correction
     if count <= correction:
         raise Declined

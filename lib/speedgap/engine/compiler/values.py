@@ -27,6 +27,7 @@ class Buffer:
     on_gpu: bool = False
     aligned: bool = True
     steady: bool = False  # the same on every pass of a repeated program, so laying it out anew is free
+    rewritable: bool = False  # the step may write to it again, so it cannot be read later than it is used
     copies: dict[Any, "Value"] = field(default_factory=dict)
     # Cheaper ways to the same elements, indexed as in `whole`. What goes unread is never computed.
     whole: "Value | None" = None

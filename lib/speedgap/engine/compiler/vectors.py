@@ -120,8 +120,9 @@ class Vectors:
             return self.apply("ne", source, value, self.constant(0, source))
         if source.is_floating_point and not target.is_floating_point:
             # Out of range it gives some number, as C++ does, where LLVM would give poison.
-            whole = self.code.let(f"fptosi {self.type(source)} {value} to {self.of('i64')}")
-            return self.cast(self.code.let(f"freeze {self.of('i64')} {whole}"), torch.int64, target)
+            through = torch.int32 if target == torch.int32 else torch.int64
+            whole = self.code.let(f"fptosi {self.type(source)} {value} to {self.type(through)}")
+            return self.cast(self.code.let(f"freeze {self.type(through)} {whole}"), through, target)
         if target.is_floating_point and not source.is_floating_point:
             op = "uitofp" if source in _UNSIGNED else "sitofp"
         elif target.is_floating_point:
