@@ -34,7 +34,7 @@ from speedgap.engine.internals import (
 )
 from speedgap.engine.trace import ALIGNMENT
 
-END, SAME_WORD, SAME_SLOTS, SAME_ANSWER, BIND, ACQUIRE, APART, KERNEL, ADVANCE, ALIGNED = range(10)
+END, SAME_WORD, SAME_SLOTS, SAME_ANSWER, BIND, ACQUIRE, APART, KERNEL, ADVANCE, ALIGNED, SET_WORD = range(11)
 # A plan starts with these words, then its instructions.
 _TRUE, _FALSE, _REQUIRES_GRAD, _IMPL, _DIMS, _WEAK, _IMPL_COUNTS, _STORAGE_COUNTS = range(8)
 _PARAMETER, _FLAG, _GRAD_FN, _START = range(8, 12)
@@ -215,6 +215,8 @@ def _follow(holder: int, arguments: int, _count: int) -> int:
         elif code == ADVANCE:
             counter = _at(_at(_at(body, 0), 1), VERSION) + WORD * VERSION_VALUE
             _store(counter, _load(counter) + _at(body, 1))
+        elif code == SET_WORD:
+            _store(_at(body, 0), _at(body, 1))
         at = body + WORD * _at(at, 1)
     answer = _at(plan, _TRUE if passed else _FALSE)
     _retain(answer)
