@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from speedgap.display import Table
-from speedgap.report.pages import replace_between_marks
+from speedgap.report.markdown import replace_between_marks
 from speedgap.timing.machine import describe_machine
 
 

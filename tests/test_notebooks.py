@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from speedgap.report.pages import results_table
+from speedgap.report.markdown import results_table
 from speedgap.report.records import FILE_NAME, load_record
 from speedgap.report.reproduce import Project
 
@@ -85,5 +85,5 @@ def test_notebook_is_committed_clean_with_one_parameters_cell(notebook):
 
 
 def test_the_readme_agrees_with_the_stored_records():
-    records = [load_record(path) for path in sorted(ROOT.glob(f"figures/*/*/{FILE_NAME}"))]
+    records = {path.parent: load_record(path) for path in sorted(ROOT.glob(f"figures/*/*/{FILE_NAME}"))}
     assert records and results_table(records) in (ROOT / "README.md").read_text()

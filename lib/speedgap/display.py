@@ -1,7 +1,8 @@
 """Numbers as text, and tables that show in a terminal and in a notebook."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -27,6 +28,33 @@ def duration(seconds: float) -> str:
     return _scaled(seconds, {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9})
 
 
+def factor(ratio: float) -> str:
+    """A ratio to two digits, or to three where two would hide it or pad it with a zero."""
+    return significant(ratio, 3 if 0.995 <= ratio < 1.2 or ratio >= 100 else 2)
+
+
+def quotient(seconds: float, other_seconds: float) -> str:
+    """The ratio of two times as `duration` prints them, so that a reader who divides gets the same."""
+    return factor(float(f"{seconds:.3g}") / float(f"{other_seconds:.3g}"))
+
+
+def listed(items: Iterable[str]) -> str:
+    """`listed("abc")` is "a, b and c"."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def as_markdown(text: str) -> str:
+    """Text on one line, which Markdown shows as it is."""
+    return re.sub(
+        r"([|<>\[\]*`\\$]|\b_|_\b|__)", lambda m: "".join(f"\\{c}" for c in m[0]), " ".join(text.split())
+    )
+
+
+def markdown_rows(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
 def quantity(value: float, unit: str) -> str:
     """`quantity(2.5e9, "FLOP")` is "2.50 GFLOP"."""
     if value < 1000:
@@ -48,12 +76,22 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    caption: str = ""
 
     def __repr__(self) -> str:
         lines = [self.header, *self.rows] if self.rows else []
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([*text, *self.notes])
+        return "\n".join([*filter(None, [self.caption]), *text, *self.notes])
+
+    def _repr_markdown_(self) -> str:
+        header, *rows = ([as_markdown(cell) for cell in row] for row in (self.header, *self.rows))
+        parts = [
+            self.caption and f"**{as_markdown(self.caption)}**",
+            markdown_rows(header, rows).strip() if rows else "",
+            f"<sub>{as_markdown(' '.join(self.notes))}</sub>" if self.notes else "",
+        ]
+        return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
         return templates().get_template("table.html.j2").render(table=self)
@@ -70,3 +108,6 @@ class ShownAsTable:
 
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
+
+    def _repr_markdown_(self) -> str:
+        return self.table()._repr_markdown_()

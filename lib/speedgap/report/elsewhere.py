@@ -1,31 +1,23 @@
 """Shows a notebook's stored runs on other hardware beside the present one."""
 
+from functools import partial
 from pathlib import Path
 
-from speedgap.display import Table, duration
+from speedgap.display import Table
+from speedgap.report import showing
 from speedgap.report.figures import figures_of
 from speedgap.report.records import FILE_NAME, Record, load_record
-from speedgap.report.showing import say, show, show_figure
+from speedgap.report.summary import COLUMNS, summary, without_markup
+from speedgap.report.tables import profile_table
 
-
-def answers(records: list[Record]) -> Table:
-    """One row for each machine. Records may come from anyone, so their text goes only into tables."""
-    rows = [
-        (
-            record.machine.label,
-            duration(answer.before),
-            *(f"{duration(fix.seconds)}, {fix.gain}: {fix.changes}" for fix in (answer.stock, answer.best)),
-            answer.rival,
-        )
-        for record in records
-        if (answer := record.answer)
-    ]
-    return Table(
-        ("Hardware", "As posted", "With stock PyTorch", "Best fix", "Against the fastest peer"), rows
-    )
+# Each of those runs has a Markdown answer of its own.
+_say, _show, _show_figure = (
+    partial(f, page_only=True) for f in (showing.say, showing.show, showing.show_figure)
+)
 
 
 def show_other_machines(figures: Path, present: Record) -> None:
+    """Records may come from anyone, so their text goes only into tables."""
     others, faults = [], []
     for path in sorted((figures / present.name).glob(f"*/{FILE_NAME}")):
         try:
@@ -34,14 +26,20 @@ def show_other_machines(figures: Path, present: Record) -> None:
             faults.append(str(error))
     if not (others or faults):
         return
-    say("## On other hardware\n\nThis run is first. The others are stored runs of the same notebook.")
-    show(answers([present, *others]), *(Table((), [], [fault]) for fault in faults))
+    _say("## On other hardware\n\nThese are stored runs of the same notebook.")
+    _show(*(Table((), [], [fault]) for fault in faults))
     for record in others:
-        say("---")
-        cause = [(f"Cause: {record.answer.cause}.",)] if record.answer else []
-        show(Table((f"On {record.machine.label}",), [*cause, *((text,) for text in record.findings)]))
-        for key, draw in figures_of(record).items():
-            show_figure(draw(), f"{key}, on {record.machine.label}")
+        rows = (
+            list(zip(COLUMNS.values(), map(without_markup, summary(record)), strict=True))
+            if record.answer
+            else []
+        )
+        rows += [("Also", text) for text in record.findings]
+        _show(
+            Table(("", ""), [row for row in rows if row[1]], caption=f"The answer on {record.machine.label}")
+        )
+        for key, drawing in figures_of(record).items():
+            _show_figure(drawing.png(), drawing.alt)
             if (profile := record.profiles.get(key)) and profile.gpu:
-                show(profile.table(6))
-        show(record.environment())
+                _show(profile_table(profile, "Where the time goes, on the host and on the GPU", 6))
+        _show(record.environment())

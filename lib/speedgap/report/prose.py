@@ -1,97 +1,84 @@
-"""Sentences made from records, so that an essay stays true on other hardware."""
+"""Sentences made from measurements, so that a report stays true on other hardware."""
 
 import inspect
 import textwrap
-from collections.abc import Mapping
 from typing import Any
 
-from speedgap.display import duration
-from speedgap.profilers.results import Profile
+from speedgap.display import duration, quotient
 from speedgap.report.records import Sweep
 from speedgap.timing.results import Comparison, Timing
+from speedgap.timing.statistics import Ratio
 
 HOME, OURS = "PyTorch", "speedgap"
-# A smaller gain is not worth a reader's edit, even when it is real.
-_WORTHWHILE, _LARGE = 1.05, 1.5
+# Times that cannot be told apart are called alike only when they are also this close.
+_ALIKE = 1.1
 
 
-def versus(comparison: Comparison, name: str, over: str | None = None, *, mark: str = "*") -> str:
-    """ "*a* (1.00 ms) is 2.00× faster than *b* (2.00 ms)", or why that cannot be said."""
+def relation(ratio: Ratio, seconds: float, other_seconds: float) -> tuple[str, str]:
+    """How one time stands to another, as ("2.6 times faster", "than") or ("about as fast", "as")."""
+    if ratio.faster and seconds < other_seconds:
+        return f"{quotient(other_seconds, seconds)} times faster", "than"
+    if ratio.slower and seconds > other_seconds:
+        return f"{quotient(seconds, other_seconds)} times slower", "than"
+    alike = 1 / _ALIKE < seconds / other_seconds < _ALIKE
+    return ("about as fast", "as") if alike else ("not clearly different", "from")
+
+
+def versus(comparison: Comparison, name: str, over: str | None = None) -> str:
+    """A sentence such as “a” (1.00 ms) is 2.0 times faster than “b” (2.00 ms), or why there is none."""
     over = over or comparison.timings[0].name
     if name == over:
-        return f"Nothing was faster than {mark}{over}{mark}"
+        return f"Nothing was clearly faster than “{over}”"
     ratio = comparison.ratio(name, over)
     if ratio is None:
-        return f"{mark}{name}{mark} could not be compared with {mark}{over}{mark} in this run"
-    first, second = (f"{mark}{x}{mark} ({duration(comparison[x].median)})" for x in (name, over))
-    return f"{first} is {ratio.words()} {second}"
-
-
-def by_verdict(comparison: Comparison, name: str, over: str | None = None, **endings: str) -> str:
-    """`versus`, then the ending that the result earns: `faster=`, `slower=`, `tie=` or `otherwise=`."""
-    ratio = comparison.ratio(name, over)
-    verdict = ratio and ("faster" if ratio.faster else "slower" if ratio.slower else "tie")
-    ending = endings.get(verdict, endings.get("otherwise", "")) if verdict else ""
-    return f"{versus(comparison, name, over)}. {ending}".strip()
+        return f"“{name}” could not be compared with “{over}” in this run"
+    seconds, other = comparison[name].median, comparison[over].median
+    words = " ".join(relation(ratio, seconds, other))
+    return f"“{name}” ({duration(seconds)}) is {words} “{over}” ({duration(other)})"
 
 
 def flip_summary(sweep: Sweep) -> str:
-    spans = " and ".join(f"between {low:,} and {high:,}" for low, high in sweep.flips())
-    change = f"The lead changes {spans}." if spans else "The lead does not change in this range."
-    return f"On this machine, {sweep.verdict()}. {change}"
+    return f"On this machine, {sweep.verdict()}."
 
 
-def launch_cause(profile: Profile) -> str:
-    launches, idle = profile.gpu.launches if profile.gpu else 0, 1 - profile.gpu_utilisation
-    return f"A step makes {launches:,.0f} launches, and the GPU is idle for {idle:.0%} of it"
+def below(ladder: Comparison, timing: Timing) -> Timing:
+    """The variant that `timing` changes: the one that it names, or else the baseline."""
+    return ladder[timing.builds_on] if timing.builds_on and timing.builds_on in ladder else ladder.timings[0]
+
+
+def _gains(ladder: Comparison, timing: Timing, over: Timing) -> bool:
+    ratio = ladder.ratio(timing.name, over.name)
+    return bool(ratio and ratio.faster)
 
 
 def best_fix(ladder: Comparison, *, stock: bool = True) -> Timing:
-    """The fastest variant that keeps the results and descends from the baseline, by stock means or by any."""
+    """The fastest variant that keeps the results, with PyTorch alone or by any means. Never a tie."""
     baseline, allowed = ladder.timings[0], (HOME,) if stock else (HOME, OURS)
-    fixes = (t for t in ladder.ranking() if t.framework in allowed and lineage(ladder, t)[0] is baseline)
-    return next(fixes, baseline)
+    fixes = [t for t in ladder.ranking() if t.framework in allowed and _gains(ladder, t, baseline)]
+    worthwhile = (t for t in fixes if below(ladder, t) not in fixes or _gains(ladder, t, below(ladder, t)))
+    return next(worthwhile, baseline)
+
+
+def helpful_changes(ladder: Comparison, top: Timing) -> list[str]:
+    """The changes on the way to `top` that made a clear difference."""
+    path: list[Timing] = []
+    while top is not ladder.timings[0] and top not in path:
+        path.insert(0, top)
+        top = below(ladder, top)
+    return [t.name for t in path if _gains(ladder, t, below(ladder, t))] or [t.name for t in path[-1:]]
 
 
 def fastest_peer(ladder: Comparison) -> Timing | None:
     return next((timing for timing in ladder.ranking() if timing.framework not in (HOME, OURS)), None)
 
 
-def lineage(ladder: Comparison, timing: Timing) -> list[Timing]:
-    """The rungs that lead to `timing`, from the bottom."""
-    return [*lineage(ladder, ladder[timing.builds_on]), timing] if timing.builds_on else [timing]
-
-
-def _worthwhile(ladder: Comparison, timing: Timing) -> bool:
-    gain = ladder.ratio(timing.name, timing.builds_on)
-    # Slow calls get few rounds, whose wide interval must not hide a large gain from the reader.
-    return bool(gain and gain.estimate >= (_WORTHWHILE if gain.faster else _LARGE))
-
-
-def helpful_rungs(ladder: Comparison, top: Timing) -> list[str]:
-    """The changes on the way to `top` that were worth making."""
-    return [t.name for t in lineage(ladder, top)[1:] if _worthwhile(ladder, t)]
-
-
 def standing(ladder: Comparison, name: str | None = None) -> str:
-    """How a variant, by default the best stock fix, stands against the fastest peer."""
-    peer = fastest_peer(ladder)
-    ratio = peer and ladder.ratio(name or best_fix(ladder).name, peer.name)
-    return f"{ratio.words()} {peer.name}" if peer and ratio else "no peer was measured"
-
-
-def advice(ladder: Comparison, snippets: Mapping[str, str]) -> str:
-    """The code of each change that helped here, and the names of those that did not."""
-    rungs = [timing for timing in ladder.timings if timing.builds_on]
-    parts = [
-        f"**{t.name}**: {ladder.ratio(t.name, t.builds_on)} over *{t.builds_on}*.\n\n"
-        + fenced(snippets[t.name])
-        for t in rungs
-        if t.name in snippets and _worthwhile(ladder, t)
-    ]
-    if others := [f"*{t.name}*" for t in rungs if not _worthwhile(ladder, t)]:
-        parts.append(f"No clear gain of {_WORTHWHILE - 1:.0%} or more on this machine: {', '.join(others)}.")
-    return "\n\n".join(parts)
+    """How a variant, by default the best fix in plain PyTorch, stands against the fastest other framework."""
+    peer, name = fastest_peer(ladder), name or best_fix(ladder).name
+    if not (peer and (ratio := ladder.ratio(name, peer.name))):
+        return ""
+    words = " ".join(relation(ratio, ladder[name].median, peer.median))
+    return f"{words} {peer.name} ({duration(peer.median)})"
 
 
 def fenced(code: str) -> str:

@@ -1,17 +1,16 @@
 """Everything that one run of a notebook measured, and its JSON file."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
 from speedgap.checks.work import Work
-from speedgap.display import Table
+from speedgap.display import Table, listed
 from speedgap.files import write_atomically
 from speedgap.profilers.results import Profile
 from speedgap.timing.ceilings import Ceilings
@@ -37,28 +36,27 @@ class Sweep:
     points: dict[int, Comparison]
     focus: tuple[str, str]
 
-    def verdict(self) -> str:
-        """Where the first of `focus` is ahead of the second, and where behind."""
-        name, rival = self.focus
-        ratios = {size: r for size, point in self.points.items() if (r := point.ratio(name, rival))}
+    def verdict(self, subject: str = "", rival: str = "") -> str:
+        """Where the first of `focus` is ahead of the second, and where behind, under any other names."""
+        subject, rival = subject or f"“{self.focus[0]}”", rival or f"“{self.focus[1]}”"
+        ratios = {size: r for size, point in self.points.items() if (r := point.ratio(*self.focus))}
         if not ratios:
-            return f"{name} could not be compared with {rival}"
+            return f"{subject} could not be compared with {rival}"
+        if all(ratio.faster for ratio in ratios.values()):
+            return f"{subject} is faster than {rival} at every {self.parameter} measured"
+        if all(ratio.slower for ratio in ratios.values()):
+            return f"{subject} is slower than {rival} at every {self.parameter} measured"
         groups = {
-            "faster than": [size for size, ratio in ratios.items() if ratio.faster],
-            "tied with": [size for size, ratio in ratios.items() if ratio.tie],
-            "slower than": [size for size, ratio in ratios.items() if ratio.slower],
+            ("faster", "than"): [size for size, ratio in ratios.items() if ratio.faster],
+            ("not clearly different", "from"): [size for size, ratio in ratios.items() if ratio.tie],
+            ("slower", "than"): [size for size, ratio in ratios.items() if ratio.slower],
         }
+        ordered = sorted((sizes, words) for words, sizes in groups.items() if sizes)
         parts = [
-            f"{words} {'it' if index else rival} at {self.parameter} {', '.join(map(str, sizes))}"
-            for index, (words, sizes) in enumerate(item for item in groups.items() if item[1])
+            f"{word} {'at' if index else f'{joint} {rival} at {self.parameter}'} {listed(map(str, sizes))}"
+            for index, (sizes, (word, joint)) in enumerate(ordered)
         ]
-        return f"{name} is {'; '.join(parts)}"
-
-    def flips(self) -> list[tuple[int, int]]:
-        """The neighbouring sizes between which the lead changes hands."""
-        ratios = {size: point.ratio(*self.focus) for size, point in self.points.items()}
-        decided = [(size, ratio.faster) for size, ratio in ratios.items() if ratio and not ratio.tie]
-        return [(a, b) for (a, led), (b, leads) in pairwise(decided) if led != leads]
+        return f"{subject} is {'; '.join(parts)}"
 
 
 @dataclass(frozen=True)
@@ -96,6 +94,7 @@ class Record:
     facts: dict[str, float] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)  # plain text, for reports made on other machines
     example: bool = False  # a tour answers no question, and stays out of the README
+    passages: dict[str, str] = field(default_factory=dict)  # the prose that depends on this run, as Markdown
     format: int = FORMAT
 
     def all_comparisons(self) -> dict[str, Comparison]:
@@ -107,18 +106,26 @@ class Record:
         return self.ladders | self.comparisons | points
 
     def environment(self) -> Table:
-        def listed(pairs: dict[str, Any], joint: str = " ") -> str:
+        def spelled(pairs: dict[str, Any], joint: str = " ") -> str:
             return ", ".join(f"{key}{joint}{value}" for key, value in pairs.items())
 
         machine = self.machine
         rows = [
             ("Hardware", f"{machine.label}, {machine.memory_gb} GB, {machine.system}"),
-            ("Versions", listed(machine.versions)),
-            ("Matrix libraries", listed(machine.blas, ": ")),
-            ("Parameters", listed(self.parameters, " = ")),
-            ("Left out", " ".join(self.left_out) or "nothing"),
+            ("Versions", spelled(machine.versions)),
+            ("Matrix libraries", spelled(machine.blas, ": ")),
+            ("Parameters", spelled(self.parameters, " = ")),
+            ("Left out", " ".join(self.left_out).replace("`", "") or "nothing"),
         ]
-        return Table(("Run of", self.date), rows)
+        return Table(("Date", self.date), rows, caption="What this run was measured on")
+
+
+def by_machine(records: Iterable[Record]) -> dict[str, list[Record]]:
+    """Machines with the newest run first."""
+    groups: dict[str, list[Record]] = {}
+    for record in sorted(records, key=lambda record: record.date, reverse=True):
+        groups.setdefault(record.machine.label, []).append(record)
+    return {label: sorted(group, key=lambda record: record.name) for label, group in groups.items()}
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

@@ -4,16 +4,18 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from speedgap.files import write_atomically
 from speedgap.optional import require
-from speedgap.report import pages
+from speedgap.report import markdown, pages
+from speedgap.report.document import Part, parts_of
 from speedgap.report.execution import NotebookFailed, execute, parameter_names
 from speedgap.report.figures import figures_of
+from speedgap.report.passages import Passages
 from speedgap.report.records import FILE_NAME, Record, load_record
 
 # These are part of the hardware's name, so runs that change only them are stored like any other.
@@ -82,37 +84,46 @@ class Project:
             record = load_record(folder / FILE_NAME)
             if record.name != notebook.stem:
                 raise NotebookFailed(f"its Study is named {record.name!r}: give it the notebook's own name")
-            page = pages.notebook_page(
-                executed, record.title, "index.html" if published else "../../index.html"
-            )
+            parts = parts_of(executed, on_gpu=bool(record.machine.gpu))
             if published:
-                self.store(record, (folder / FILE_NAME).read_bytes())
+                self.store(record, (folder / FILE_NAME).read_bytes(), parts)
+            markdown.write_answer(folder, record, parts)
+            index = "index.html" if published else "../../index.html"
+            page = pages.notebook_page(parts, record, notebook.parent, index)
             shutil.rmtree(home / notebook.stem, ignore_errors=True)
             folder.rename(home / notebook.stem)
         (home / f"{notebook.stem}.failed.ipynb").unlink(missing_ok=True)
         write_atomically(home / f"{notebook.stem}.html", page)
         return home / f"{notebook.stem}.html"
 
-    def store(self, record: Record, content: bytes) -> None:
+    def store(self, record: Record, content: bytes, parts: Sequence[Part] = ()) -> None:
+        """`parts` are those of the notebook that made the record, if it ran here."""
         folder = self.figures / record.name / record.machine.name
         write_atomically(folder / FILE_NAME, content)
+        # What the run before it left would contradict this one.
+        for earlier in (folder / markdown.ANSWER_FILE, *folder.glob("*.png"), *folder.glob("output_*")):
+            earlier.unlink(missing_ok=True)
+        if parts:
+            markdown.write_answer(folder, record, parts)
         self._draw(record, folder)
 
     @staticmethod
     def _draw(record: Record, folder: Path) -> None:
-        for key, draw in figures_of(record).items():
-            write_atomically(folder / f"{key}.png", draw())
+        for key, drawing in figures_of(record).items():
+            write_atomically(folder / f"{key}.png", drawing.png())
+        markdown.reword_answer(folder, record)
 
     def redraw(self, failures: Mapping[str, str] | None = None) -> dict[str, str]:
-        """Rebuild figures, index and README table from the stored records; return the unreadable ones."""
+        """Rebuild figures, answers, index and README table from the records; return the unreadable ones."""
         records, unreadable = {}, {}
         for path in sorted(self.figures.glob(f"*/*/{FILE_NAME}")):
             try:
-                records[path.parent] = load_record(path)
+                record = load_record(path)
             except ValueError as error:
                 unreadable[str(path.relative_to(self.root))] = str(error).replace(str(path), "it")
             else:
+                records[path.parent] = Passages(self.root / "notebooks", record.name).reworded(record)
                 self._draw(records[path.parent], path.parent)
         pages.write_index(self.reports, records, {**(failures or {}), **unreadable})
-        pages.replace_between_marks(self.root / "README.md", pages.results_table(list(records.values())))
+        markdown.replace_between_marks(self.root / "README.md", markdown.results_table(records))
         return unreadable
