@@ -1,4 +1,8 @@
 import operator
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from speedgap import compare_work, count_work
+from speedgap.checks import work_numpy
 
 sizes = st.integers(1, 6)
 
@@ -153,3 +158,65 @@ def test_numpy_is_left_as_it_was():
     assert count_work(lambda: operator.imatmul(x, np.eye(2) * 2)).flops == 16
     assert (x @ x).tolist() == [[8, 12], [24, 44]]
     assert count_work(lambda: np.linalg.inv(x)).uncounted == ("numpy.inv", "NumPy's elementwise arithmetic")
+
+
+@given(st.integers(1, 3), st.booleans(), *[st.integers(1, 3)] * 4, st.booleans())
+def test_each_gradient_of_any_convolution_costs_its_forward_pass(
+    dimensions, transposed, groups, inputs, outputs, stride, input_gradient
+):
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{dimensions}d")
+    layer = kind(groups * inputs, groups * outputs, 2, stride, groups=groups)
+    x = torch.ones(2, groups * inputs, *[4] * dimensions, requires_grad=input_gradient)
+    forward = 2 * (x if transposed else layer(x))[:, 0].numel() * layer.weight.numel()
+    assert count_work(lambda: layer(x)).matrix_flops == forward
+    assert count_work(lambda: layer(x).sum().backward()).matrix_flops == (2 + input_gradient) * forward
+
+
+@pytest.mark.parametrize("input_gradient", [False, True])
+@pytest.mark.parametrize(
+    ("convolve", "kernel", "positions"),
+    [
+        (lambda nn, x, w: nn.depthwise_conv2d(x, w, [1] * 4, "VALID"), (3, 3, 4, 2), 16),
+        (lambda nn, x, w: nn.conv2d_transpose(x, w, (1, 13, 13, 5), 2, "VALID"), (3, 3, 5, 4), 36),
+    ],
+)
+def test_tensorflows_depthwise_and_transposed_gradients(tf, convolve, kernel, positions, input_gradient):
+    x, weight = tf.ones((1, 6, 6, 4)), tf.Variable(tf.ones(kernel))
+    x = tf.Variable(x) if input_gradient else x
+
+    def step():
+        with tf.GradientTape() as tape:
+            y = convolve(tf.nn, x, weight)
+        tape.gradient(y, [weight, x][: 1 + input_gradient])
+
+    assert count_work(step).matrix_flops == (2 + input_gradient) * 2 * positions * np.prod(kernel)
+
+
+def test_tensorflows_grouped_convolution(tf):
+    x, weight = tf.ones((1, 6, 6, 4)), tf.ones((3, 3, 2, 6))
+    assert count_work(lambda: tf.nn.conv2d(x, weight, 1, "VALID")).matrix_flops == 2 * 16 * 3 * 3 * 2 * 6
+
+
+def test_work_in_other_threads_and_processes_is_named():
+    x = torch.ones(200, 200)
+
+    def in_a_new_thread():
+        thread = threading.Thread(target=x.mm, args=[x])
+        thread.start()
+        thread.join()
+
+    assert "work in other threads" in count_work(in_a_new_thread).uncounted
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        work = count_work(lambda: x + pool.submit(x.mm, x).result())
+    assert work.uncounted == ("work in other threads",) and "At least" in repr(work)
+    assert not count_work(lambda: x @ x).uncounted
+    command = [sys.executable, "-c", "import time\nwhile time.process_time() < 0.05: pass"]
+    assert "work in other processes" in count_work(lambda: subprocess.run(command)).uncounted
+
+
+def test_an_unknown_python_is_left_untouched_and_says_so(monkeypatch):
+    monkeypatch.setattr(work_numpy, "_SIZE_WORD", 1)
+    x = np.ones((2, 2))
+    work = count_work(lambda: np.dot(x @ x, x))
+    assert work.flops == 16 and "NumPy's @ and .dot(), on this Python" in work.uncounted

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Literal
 
+from speedgap.checks.work_elsewhere import work_elsewhere
 from speedgap.display import ShownAsTable, Table, quantity, significant
 from speedgap.frameworks import loaded
+from speedgap.interrupts import uninterrupted
 
 Kind = Literal["product", "convolution", "elementwise", "movement", "uncounted"]
 _MATRIX_KINDS = ("product", "convolution")
@@ -42,6 +44,7 @@ class Operation:
 @dataclass(frozen=True, repr=False)
 class Work(ShownAsTable):
     operations: tuple[Operation, ...]
+    unseen: tuple[str, ...] = ()  # what the call set going out of the counters' sight
 
     @property
     def flops(self) -> int:
@@ -68,8 +71,8 @@ class Work(ShownAsTable):
     @property
     def uncounted(self) -> tuple[str, ...]:
         if not self.operations:
-            return (_NOTHING_SEEN,)
-        names = [op.name for op in self.operations if op.flops is None]
+            return (*self.unseen, _NOTHING_SEEN)
+        names = [*self.unseen, *(op.name for op in self.operations if op.flops is None)]
         if any(op.name.startswith("numpy.") for op in self.operations):
             names.append(_NUMPY_UNSEEN)
         return tuple(dict.fromkeys(names))
@@ -105,7 +108,9 @@ def watch(
     framework: str, report: Callable[[Operation], None], **options: Any
 ) -> AbstractContextManager[None]:
     """While this is entered, each of the framework's operations is passed to `report`."""
-    return import_module(f"speedgap.checks.work_{framework}").watch(report, **options)
+    with uninterrupted():
+        counter = import_module(f"speedgap.checks.work_{framework}")
+    return counter.watch(report, **options)
 
 
 def count_work(call: Callable[[], object]) -> Work:
@@ -116,8 +121,10 @@ def count_work(call: Callable[[], object]) -> Work:
     with ExitStack() as watchers:
         for framework in filter(loaded, ("torch", "tensorflow", "numpy")):
             watchers.enter_context(watch(framework, lambda op: seen.update([op])))
-        call()
-    return Work(tuple(replace(op, calls=n, flops=op.flops and op.flops * n) for op, n in seen.items()))
+        with work_elsewhere() as unseen:
+            call()
+    operations = (replace(op, calls=n, flops=op.flops and op.flops * n) for op, n in list(seen.items()))
+    return Work(tuple(operations), tuple(unseen))
 
 
 def compare_work(works: Mapping[str, Work], *, rows: int = 8) -> Table:

@@ -52,8 +52,10 @@ _FORMULAS: dict[str, Callable[..., int | None]] = {
     "einsum": _einsum,
 }
 _SOLVERS = "cholesky det eig eigh inv lstsq matrix_power multi_dot pinv qr solve svd"
-# CPython's numbers for the slots behind `@` and `@=`, and where a type keeps its arithmetic slots.
-_MATMUL_SLOTS, _ARITHMETIC_OFFSET, _ARITHMETIC_SLOTS = (75, 76), 12, 36
+# CPython's numbers for the slots behind `@` and `@=`, which are the last of the arithmetic slots.
+_MATMUL_SLOTS, _ARITHMETIC_SLOTS = (75, 76), 36
+# The words after a type's header that hold its instances' size and the address of those slots.
+_SIZE_WORD, _ARITHMETIC_WORD, _TYPE_WORDS = 2, 10, 11
 
 
 class _Multiplies:
@@ -67,14 +69,20 @@ def _slots(cls: type) -> list[int]:
     return [get(("PyType_GetSlot", ctypes.pythonapi))(cls, number) for number in _MATMUL_SLOTS]
 
 
-def _set_array_methods(methods: dict[str, Any], slots: list[int]) -> None:
+def _arithmetic_table() -> Any:
+    """The array type's arithmetic slots, or None on a Python that does not keep them where expected."""
+    if sys.implementation.name != "cpython":
+        return None
+    # An object's header is longer in free-threaded builds.
+    words: Any = (ctypes.c_ssize_t * _TYPE_WORDS).from_address(id(np.ndarray) + object.__basicsize__)
+    if words[_SIZE_WORD] != np.ndarray.__basicsize__ or not words[_ARITHMETIC_WORD]:
+        return None
+    table: Any = (ctypes.c_void_p * _ARITHMETIC_SLOTS).from_address(words[_ARITHMETIC_WORD])
+    return table if table[-2:] == _slots(np.ndarray) else None
+
+
+def _set_array_methods(table: Any, methods: dict[str, Any], slots: list[int]) -> None:
     gc.get_referents(vars(np.ndarray))[0].update(methods)
-    address: Any = (ctypes.c_void_p * (_ARITHMETIC_OFFSET + 1)).from_address(id(np.ndarray))[
-        _ARITHMETIC_OFFSET
-    ]
-    table: Any = (ctypes.c_void_p * _ARITHMETIC_SLOTS).from_address(address)
-    if table[-2:] != _slots(np.ndarray):
-        raise RuntimeError("NumPy's @ cannot be counted on this build of Python")
     table[-2:] = slots
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(np.ndarray))
 
@@ -122,8 +130,11 @@ def watch(report: Callable[[Operation], None]) -> Iterator[None]:
         for name, method in originals.items()
     }
     with ExitStack() as restore:
-        restore.callback(_set_array_methods, originals, _slots(np.ndarray))
-        _set_array_methods(methods, _slots(_Multiplies))
+        if table := _arithmetic_table():
+            restore.callback(_set_array_methods, table, originals, _slots(np.ndarray))
+            _set_array_methods(table, methods, _slots(_Multiplies))
+        else:
+            report(Operation("NumPy's @ and .dot(), on this Python", "uncounted", (), (), "", None))
         restore.callback(rebind, [(new, old) for old, new in swaps], _may_hold_products)
         rebind(swaps, _may_hold_products)
         yield

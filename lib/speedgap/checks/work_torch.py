@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 from speedgap.checks.work import Kind, Operation
 from speedgap.frameworks import dtype_name
+from speedgap.interrupts import uninterrupted
 
 
 def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:
@@ -25,6 +27,15 @@ def _linear(inputs: torch.Tensor, *weights: torch.Tensor) -> int:
 def _recurrent_backward(inputs: torch.Tensor, *weights: torch.Tensor) -> int:
     """The first weight meets the input, whose gradient counts only if it is wanted."""
     return 2 * _linear(inputs, *weights) - _linear(inputs, weights[0]) * (not inputs.requires_grad)
+
+
+def _convolution_backward(
+    gradient: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, *rest: Any
+) -> int:
+    """Each gradient repeats the forward work. PyTorch's own formula forgets the groups."""
+    transposed, wanted = rest[4], rest[7]
+    features = inputs if transposed else gradient
+    return 2 * features.numel() * math.prod(weight.shape[1:]) * sum(wanted[:2])
 
 
 # Products for which PyTorch's own counter has no formula, from their positional arguments.
@@ -80,6 +91,8 @@ def _cost(op: Any, args: Any, kwargs: Any, result: Any) -> tuple[Kind, int | Non
         return "movement", 0
     if any(tensor.layout not in (torch.strided, torch._mkldnn) for tensor in tensors):  # type: ignore[attr-defined]
         return "uncounted", None  # the dense formulas would overstate sparse work
+    if name == "convolution_backward":
+        return "convolution", _convolution_backward(*args)
     if name in _PRODUCTS:
         return "product", _PRODUCTS[name](*args)
     if formula := flop_registry.get(op.overloadpacket):
@@ -128,6 +141,8 @@ class _Watcher(TorchDispatchMode):
 @contextmanager
 def watch(report: Callable[[Operation], None], run: Callable[..., Any] = _call) -> Iterator[None]:
     """`run(op, args, kwargs)` executes each operation, and may time it."""
+    with uninterrupted():  # half an import would leave SymPy broken for the rest of the session
+        import_module("torch._dynamo")
     # The fused Transformer path is one opaque operation.
     fused_transformer = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
