@@ -2,11 +2,21 @@
 
 import os
 import time
+import weakref
 from contextlib import suppress
+from subprocess import Popen
+from typing import Any
 
 import psutil
 
 from speedgap.frameworks import usable_cores
+
+_peers: weakref.WeakSet[Popen[Any]] = weakref.WeakSet()
+
+
+def count_as_ours(process: Popen[Any]) -> None:
+    """Declare that a child process runs a variant, so that its work is not taken for other load."""
+    _peers.add(process)
 
 
 class LoadMeter:
@@ -33,11 +43,11 @@ class LoadMeter:
 
     @staticmethod
     def _worker_seconds() -> float:
-        seconds = 0.0
+        seconds, peers = 0.0, {process.pid for process in _peers}
         for child in psutil.Process().children():
             with suppress(psutil.Error):
-                if "loky.backend.popen_loky" in " ".join(child.cmdline()):
-                    seconds += sum(child.cpu_times()[:2])
+                if child.pid in peers or "loky.backend.popen_loky" in " ".join(child.cmdline()):
+                    seconds += sum(sum(x.cpu_times()[:2]) for x in (child, *child.children(recursive=True)))
         return seconds
 
 
