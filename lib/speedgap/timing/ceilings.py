@@ -13,6 +13,7 @@ from speedgap.timing.sampling import calibrate, settle, time_calls
 
 # Working sets that fit a core's own cache, the shared cache, and neither.
 _WORKING_SETS = (2**20, 2**23, 2**29)
+_MATRIX_SIZES, _LONGEST_PRODUCT_SECONDS = (1024, 2048, 4096, 8192), 0.1
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,19 +54,29 @@ def measure_ceilings(*, threads: int | None = None, device: str = "cpu", seconds
         calls, _ = calibrate(call, seconds / 10, time_calls(call, 1))
         return amount * calls / min(time_calls(call, calls) for _ in range(8))
 
-    size = 1024 if device == "cpu" else 8192
     with frameworks.thread_budget(threads or frameworks.default_threads()):
-        rates = {
-            frameworks.dtype_name(dtype): {
-                library: best_rate(2 * size**3, product)
-                for library, product in _products(torch.full((size, size), 0.7, dtype=dtype, device=device))
+        rates = {}
+        for dtype in (torch.float32, torch.float64):
+            matrix = _large_matrix(dtype, device)
+            rates[frameworks.dtype_name(dtype)] = {
+                library: best_rate(2 * len(matrix) ** 3, product) for library, product in _products(matrix)
             }
-            for dtype in (torch.float32, torch.float64)
-        }
         bandwidths = {
             size: best_rate(2 * size, torch.ones(size // 4, device=device).neg_) for size in _WORKING_SETS
         }
     return Ceilings(rates, bandwidths)
+
+
+def _large_matrix(dtype: torch.dtype, device: str) -> torch.Tensor:
+    """A fast GPU needs a large product to show its rate, and a slow one would take seconds over it."""
+    for size in _MATRIX_SIZES:
+        matrix = torch.full((size, size), 0.7, dtype=dtype, device=device)
+        if device == "cpu":
+            break
+        seconds = min(time_calls(partial(torch.mm, matrix, matrix), 1) for _ in range(2))
+        if 8 * seconds > _LONGEST_PRODUCT_SECONDS:  # at the next size
+            break
+    return matrix
 
 
 def _products(left: torch.Tensor) -> list[tuple[str, Callable[[], object]]]:
