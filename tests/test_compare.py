@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -66,6 +67,7 @@ def test_a_late_compilation_does_not_size_the_block(clock, compiling_call):
     assert timing.calls_per_sample == 20 and timing.median == pytest.approx(1e-3)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_may_grow():
     def build():
         hoard = []
@@ -154,6 +156,116 @@ def test_nothing_to_compare_is_not_verified(clock):
     assert compare({"a": clock.taking(1), "b": clock.taking(1)}, check=True)["b"].status == "unchecked"
 
 
+@pytest.mark.parametrize("check", [True, np.testing.assert_allclose])
+def test_a_result_that_is_all_nan_is_not_verified(clock, check):
+    variants = {name: clock.taking(1, (np.full(3, np.nan), np.arange(3))) for name in "ab"}
+    assert compare(variants, check=check)["b"].verdict().endswith("result[0] is all NaN")
+
+
+@pytest.mark.parametrize(("lazy", "check"), [(iter, True), (lambda xs: [map(abs, xs)], True), (None, False)])
+def test_work_that_is_never_run_is_not_timed(clock, lazy, check):
+    lazy = lazy or (lambda xs: (x for x in xs))
+    result = compare({"list": clock.taking(1, [1.0]), "lazy": lambda: lazy([1.0])}, check=check)
+    assert result["lazy"].status == "failed" and "would not be timed" in result["lazy"].detail
+
+
+@pytest.mark.parametrize(
+    ("seconds", "good_calls"), [*itertools.product([0.004], [1, 3, 5, 6, 20]), (3, 1), (3, 2), (3, 3)]
+)
+def test_a_variant_that_changes_once_warm_is_wrong(clock, seconds, good_calls):
+    errors = iter([0.0] * good_calls)
+    variants = {
+        "a": clock.taking(seconds, np.float32([1, 2])),
+        "b": lambda: clock.taking(seconds, np.float32([1, 2]) + next(errors, 1e-3))(),
+    }
+    assert compare(variants, check=True, rounds=4)["b"].status == "wrong"
+
+
+def trainer(clock, rate_at, seconds=0.002, optimizer=torch.optim.Adam, returns_weights=False):
+    weight, calls = torch.linspace(50, 90, 20).requires_grad_(), itertools.count(1)
+    descent = optimizer([weight])
+
+    def step():
+        clock.now += seconds
+        descent.param_groups[0]["lr"] = rate_at(next(calls))
+        weight.grad = weight.detach().sin() + torch.rand(20)
+        descent.step()
+        return weight if returns_weights else None
+
+    return step if returns_weights else Variant(step, state=lambda: weight)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("good_calls", [0, 3, 5, 30])
+def test_a_step_that_stops_updating_large_weights_is_wrong(clock, optimizer, good_calls):
+    rates = {"a": lambda _: 1e-3, "same": lambda _: 1e-3, "stops": lambda call: 1e-3 * (call <= good_calls)}
+    variants = {name: trainer(clock, rate, optimizer=optimizer) for name, rate in rates.items()}
+    result = compare(variants, check=True, seed=0, rounds=3)
+    assert result["same"].verdict() == "verified"
+    assert result["stops"].status == "wrong" and "in its update" in result["stops"].detail
+
+
+def test_the_update_of_returned_weights_is_checked(clock):
+    variants = {str(rate): trainer(clock, lambda _, r=rate: r, returns_weights=True) for rate in (1e-3, 0)}
+    assert "in its update" in compare(variants, check=True, seed=0, rounds=3)["0"].detail
+
+
+def test_a_schedule_that_only_the_faster_variant_reaches_is_no_alarm(clock):
+    def schedule(call):
+        return 1e-2 if call < 40 else 1e-3
+
+    variants = {"slow": trainer(clock, schedule, 0.05), "fast": trainer(clock, schedule)}
+    assert compare(variants, check=True, seed=0, rounds=3)["fast"].verdict() == "verified: first 5 calls"
+
+
+@pytest.mark.parametrize("period", [2, 3, 7])
+def test_changing_inputs_are_no_alarm_but_a_stale_cache_is(clock, period):
+    def reader(seconds, batches):
+        return lambda: clock.taking(seconds, 1.0 + next(batches))()
+
+    variants = {
+        "a": reader(0.01, itertools.cycle(range(period))),
+        "b": reader(0.003, itertools.cycle(range(period))),
+        "cached": reader(0.001, itertools.repeat(0)),
+    }
+    assert [t.status for t in compare(variants, check=True).timings] == ["verified", "verified", "wrong"]
+
+
+def test_float64_results_are_held_to_the_precision_that_the_reference_computes_in(clock):
+    def status(x):
+        def scaled(factor):
+            return lambda: clock.taking(0.1, (x * factor).double() / 3)()
+
+        return compare({"a": scaled(1.0), "b": scaled(1 + 1e-6)}, check=True, rounds=3)["b"].status
+
+    x = torch.linspace(1, 2, 30)
+    assert (status(x), status(x.double())) == ("verified", "wrong")
+
+
+def erratic(clock, seconds, spread):
+    noise = np.random.default_rng(0)
+    return lambda: clock.taking(seconds * noise.lognormal(0, spread))()
+
+
+def test_rounds_go_to_the_wide_intervals(clock):
+    variants = {"a": clock.taking(0.03), "steady": clock.taking(0.1), "erratic": erratic(clock, 0.02, 0.3)}
+    result = compare(variants, seconds=2)
+    assert len(result["erratic"].samples) == len(result["a"].samples) > 2 * len(result["steady"].samples)
+
+
+@pytest.mark.parametrize("headline", [[("fix", "posted")], lambda so_far: [(so_far.recommended(), "posted")]])
+def test_a_headline_gets_its_rounds_and_a_slow_variant_holds_no_other_back(clock, headline):
+    variants = {
+        "posted": erratic(clock, 13, 0.1),
+        "other": clock.taking(11),
+        "fix": erratic(clock, 0.07, 0.1),
+        "half a fix": clock.taking(0.2),
+    }
+    result = compare(variants, headline=headline)
+    assert [len(timing.samples) for timing in result.timings] == [7, 3, 7, 7]
+    assert "3 to 7 rounds" in repr(result)
+
+
 def test_changed_results_and_lower_precision_are_ranked_apart(clock):
     variants = {
         "a": clock.taking(3, np.ones(2)),
@@ -222,6 +334,7 @@ def test_another_busy_process_is_seen_and_our_own_work_is_not(monkeypatch):
         ({"a": int}, {"threads": 0}, "threads must"),
         ({"a": int}, {"rounds": 2}, "at least 3"),
         ({"a": int}, {"seconds": -1}, "positive"),
+        ({"a": int}, {"headline": [("a", "b")]}, "pairs of names"),
     ],
 )
 def test_bad_input_is_named(arguments, options, message):
@@ -236,6 +349,14 @@ def test_names_stay_text_in_html(clock):
 def test_importing_loads_no_framework():
     code = "import speedgap, sys; speedgap.compare; print({'torch', 'tensorflow', 'jax'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(("rate", "size"), [(2.5e11, 2048), (5e13, 8192)])
+def test_a_gpus_product_is_sized_to_its_speed(monkeypatch, rate, size):
+    from speedgap.timing import ceilings
+
+    monkeypatch.setattr(ceilings, "time_calls", lambda product, _: 2 * len(product.args[0]) ** 3 / rate)
+    assert len(ceilings._large_matrix(torch.float64, "meta")) == size
 
 
 def test_floor_is_the_larger_of_arithmetic_and_traffic():

@@ -3,8 +3,9 @@
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,31 @@ def seed_generators(seed: int) -> None:
     np.random.seed(seed)
     if torch := loaded("torch"):
         torch.manual_seed(seed)
+
+
+def remember_generators() -> list[Callable[[], object]]:
+    """Calls that put the global random generators back as they are now."""
+    restorers: list[Callable[[], object]] = [
+        partial(random.setstate, random.getstate()),
+        partial(np.random.set_state, np.random.get_state()),
+    ]
+    if torch := loaded("torch"):
+        restorers.append(partial(torch.set_rng_state, torch.get_rng_state()))
+        if torch.cuda.is_initialized():
+            restorers.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state()))
+    return restorers
+
+
+def overwrite(tensor: Any, values: np.ndarray) -> None:
+    """Write into a tensor in place, if it is of a kind that can be written."""
+    torch, tf = loaded("torch"), loaded("tensorflow")
+    if torch and isinstance(tensor, torch.Tensor):
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(torch.from_numpy(values))
+    elif tf and isinstance(tensor, tf.Variable):
+        tensor.assign(values)
+    elif isinstance(tensor, np.ndarray):
+        tensor[...] = values
 
 
 def usable_cores() -> list[int]:

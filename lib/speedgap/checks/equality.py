@@ -1,18 +1,22 @@
 """Whether two nested results are equal, whichever frameworks made them."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from speedgap.frameworks import dtype_name, to_numpy
+from speedgap.checks.errors import error_beside_huge, relative_error, rms
+from speedgap.checks.snapshots import EPSILONS, Leaf, leaves
+from speedgap.checks.snapshots import snapshot as snapshot
 
 # Relative error by norm allowed after one step, coarsest precision first.
 TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-10}
-_REAL_PART = {"complex64": "float32", "complex128": "float64"}
+# An update is allowed this many times the error of a value: Adam magnifies the rounding of small gradients.
+_UPDATE_ROUGHNESS = 100
+LOOSEST_LIMIT = 0.25
 
 
 class Mismatch(AssertionError):
@@ -33,63 +37,168 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Leaf:
-    array: np.ndarray
-    precision: str | None  # None for exact types; "" for a Python float, whose origin is unknown
+class Limits:
+    """What `check_equal` allows. `slack` widens the usual limit, for steps that have drifted apart."""
 
+    steps: int = 1
+    rtol: float | None = None
+    atol: float = 0.0
+    precision: str | None = None
+    slack: float = 1.0
 
-def snapshot(value: Any) -> Any:
-    """Copy a nested result to the host, so that later steps cannot change it."""
-    if value is None or isinstance(value, Leaf | str | bytes):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: snapshot(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | Iterator):
-        return [snapshot(item) for item in value]
-    array = to_numpy(value)
-    if array.dtype == object:
-        raise TypeError(f"cannot compare a {type(value).__name__}: pass tensors, numbers, or nests of them")
-    if type(value) in (float, complex):
-        return Leaf(array, "")
-    name = dtype_name(getattr(value, "dtype", array.dtype))
-    name = _REAL_PART.get(name, name)
-    return Leaf(array, name if name in TOLERANCES else None)
+    def coarsest(self, got: Leaf, expected: Leaf) -> str:
+        known = [leaf.precision for leaf in (got, expected) if leaf.precision] or ["float32"]
+        if known[0] == known[-1] == "float64" and _holds_float32(got) and _holds_float32(expected):
+            known = ["float32"]
+        return max([*known, self.precision or "float64"], key=TOLERANCES.__getitem__)
 
-
-def plain(value: Any) -> Any:
-    """A snapshot with NumPy arrays for its leaves."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    return value.array if isinstance(value, Leaf) else value
+    def allowed(self, precision: str) -> float:
+        if self.rtol is not None:
+            return self.rtol
+        usual = TOLERANCES[precision] * math.sqrt(self.steps)
+        return max(usual, min(usual * self.slack, LOOSEST_LIMIT))
 
 
 def check_equal(
-    got: Any, expected: Any, *, steps: int = 1, rtol: float | None = None, atol: float = 0.0
+    got: Any,
+    expected: Any,
+    *,
+    steps: int = 1,
+    rtol: float | None = None,
+    atol: float = 0.0,
+    precision: str | None = None,
+    start: tuple[Any, Any] | None = None,
 ) -> Agreement:
     """Raise `Mismatch` unless every tensor in `got` is within rounding of its partner in `expected`.
 
-    The error is relative, by norm, tensor by tensor. Its limit follows the coarser of the two precisions
-    and grows with the square root of `steps`. `atol` forgives that much root-mean-square difference.
+    The error is relative, by norm, tensor by tensor, with and without any huge elements. Integers are exact.
+
+    steps: the limit follows the coarser of the two precisions, and grows with the square root of this.
+    rtol: replaces that limit. Without it, results that hold nothing but NaN are refused.
+    atol: forgives that much root-mean-square difference.
+    precision: the coarsest dtype that the results were computed in, if that is coarser than their own.
+    start: what `got` and `expected` were before the steps, so that the updates are compared too.
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, got {steps}")
-    errors, lowered = [], ""
-    for path, ours, theirs in _pairs(snapshot(got), snapshot(expected), "result"):
+    if precision is not None and precision not in TOLERANCES:
+        raise ValueError(f"precision must be one of {list(TOLERANCES)}, got {precision!r}")
+    got, expected, limits = snapshot(got), snapshot(expected), Limits(steps, rtol, atol, precision)
+    agreement = check_values(got, expected, limits)
+    if rtol is None and not agreement.values and (place := all_nan(expected)):
+        raise Mismatch(f"{place} is all NaN on both sides, which shows nothing")
+    if start is not None:
+        check_updates(got, expected, snapshot(start), limits)
+    return agreement
+
+
+def check_values(got: Any, expected: Any, limits: Limits) -> Agreement:
+    """`check_equal` for two snapshots."""
+    values, worst, lowered = 0, 0.0, ""
+    for path, ours, theirs in _pairs(got, expected, "result"):
         if not isinstance(ours, Leaf):
-            errors.append(0.0)
+            values += 1
             continue
-        limit = _tolerance(ours, theirs) * math.sqrt(steps) if rtol is None else rtol
-        error = _relative_error(path, ours, theirs, atol)
-        if error > limit:
-            raise Mismatch(f"{path} differs: relative error {error:.1e}, allowed {limit:.1e}", error)
+        if ours.array.shape != theirs.array.shape:
+            raise Mismatch(f"{path} has shape {ours.array.shape}, expected {theirs.array.shape}")
+        if ours.precision is None or theirs.precision is None:
+            _check_exact(path, ours.array, theirs.array)
+            values += bool(ours.array.size)
+            continue
+        worst = max(worst, _check_rounded(path, ours, theirs, limits))
+        values += bool(np.isfinite(theirs.array).any())
         if ours.precision and theirs.precision and TOLERANCES[ours.precision] > TOLERANCES[theirs.precision]:
             lowered = f"{ours.precision} in place of {theirs.precision}"
-        errors.append(error)
-    return Agreement(len(errors), max(errors, default=0.0), lowered)
+    return Agreement(values, worst, lowered)
+
+
+def check_updates(got: Any, expected: Any, start: Any, limits: Limits) -> None:
+    """Raise `Mismatch` unless two snapshots that agree have also moved alike from the pair in `start`."""
+    sides = [dict(leaves(side)) for side in (got, expected, *start)]
+    tensors: dict[str, list[Any]] = {path: [side.get(path) for side in sides] for path in sides[1]}
+    moves = {path: _Move(four, limits) for path, four in tensors.items() if _are_alike(four)}
+    # Where a gradient is only rounding, so is the update. The other tensors show what a real one is.
+    typical = statistics.median_low([move.size for move in moves.values() if move.size] or [0.0])
+    for path, move in moves.items():
+        if move.size and move.difference > max(move.noise, limits.atol):
+            error = move.difference / max(move.size, typical / 10)
+            if error > move.allowed:
+                limit = f"relative error {error:.1e}, allowed {move.allowed:.1e}"
+                raise Mismatch(f"{path} differs in its update: {limit}", error)
+
+
+def all_nan(result: Any) -> str | None:
+    """The place of the first tensor in a snapshot that holds only NaN."""
+    for path, leaf in leaves(result):
+        if _is_rounded(leaf) and leaf.array.size and np.isnan(leaf.array).all():
+            return path
+    return None
+
+
+class _Move:
+    """One tensor's update on both sides, in root mean squares."""
+
+    def __init__(self, ends_and_starts: list[Leaf], limits: Limits) -> None:
+        arrays = _widened(*(leaf.array for leaf in ends_and_starts))
+        finite = np.isfinite(arrays).all(axis=0)
+        ours, theirs, our_start, their_start = (array[finite] for array in arrays)
+        precision = limits.coarsest(*ends_and_starts[:2])
+        self.size = max(rms(ours - our_start), rms(theirs - their_start))
+        self.difference = rms(ours - theirs)
+        # Each step rounds what it stores, and what differed at the start is no part of the update.
+        moved = (ours != our_start) | (theirs != their_start)
+        rounding = 2 * EPSILONS[precision] * math.sqrt(limits.steps) * rms(theirs * moved)
+        self.noise = rounding + 3 * rms(our_start - their_start)
+        self.allowed = limits.allowed(precision)
+        self.allowed = max(self.allowed, min(_UPDATE_ROUGHNESS * self.allowed, LOOSEST_LIMIT))
+
+
+def _is_rounded(leaf: Any) -> bool:
+    return isinstance(leaf, Leaf) and leaf.precision is not None
+
+
+def _are_alike(tensors: list[Any]) -> bool:
+    return all(map(_is_rounded, tensors)) and len({leaf.array.shape for leaf in tensors}) == 1
+
+
+def _holds_float32(leaf: Leaf) -> bool:
+    with np.errstate(over="ignore"):
+        narrow = leaf.array.astype(np.complex64 if leaf.array.dtype.kind == "c" else np.float32)
+    # Whole numbers fit any precision, and so tell nothing of theirs.
+    return np.array_equal(narrow, leaf.array, equal_nan=True) and not np.array_equal(narrow, narrow.round())
+
+
+def _widened(*arrays: np.ndarray) -> list[np.ndarray]:
+    wide = np.result_type(*arrays, np.float64)
+    return [array.astype(wide).ravel() for array in arrays]
+
+
+def _check_exact(path: str, got: np.ndarray, expected: np.ndarray) -> None:
+    same = np.array_equal(got, expected)
+    if same and got.dtype != expected.dtype and {got.dtype.kind, expected.dtype.kind} <= set("iufc"):
+        # NumPy compares integers with floats by rounding them to 53 bits, and Python does not.
+        large = np.abs(got.astype(np.complex128)) >= 2**53
+        same = got[large].tolist() == expected[large].tolist()
+    if not same:
+        raise Mismatch(f"{path} differs, and must be exact")
+
+
+def _check_rounded(path: str, got: Leaf, expected: Leaf, limits: Limits) -> float:
+    if np.array_equal(got.array, expected.array):
+        return 0.0
+    ours, theirs = _widened(got.array, expected.array)
+    finite = np.isfinite(ours) & np.isfinite(theirs)
+    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        raise Mismatch(f"{path} differs in where it is NaN or infinite")
+    ours, theirs, precision = ours[finite], theirs[finite], limits.coarsest(got, expected)
+    errors = {
+        "": relative_error(ours, theirs, limits.atol),
+        " beside its huge elements": error_beside_huge(ours, theirs, EPSILONS[precision], limits.atol),
+    }
+    for where, error in errors.items():
+        if error > (limit := limits.allowed(precision)):
+            raise Mismatch(f"{path} differs{where}: relative error {error:.1e}, allowed {limit:.1e}", error)
+    return max(errors.values())
 
 
 def _pairs(got: Any, expected: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
@@ -123,36 +232,3 @@ def _describe(value: Any) -> str:
     if isinstance(value, Leaf):
         return f"a tensor of shape {value.array.shape}"
     return "None" if value is None else f"a {type(value).__name__}"
-
-
-def _tolerance(got: Leaf, expected: Leaf) -> float:
-    if got.precision is None and expected.precision is None:
-        return 0.0
-    known = [TOLERANCES[leaf.precision] for leaf in (got, expected) if leaf.precision]
-    return max(known, default=TOLERANCES["float32"])
-
-
-def _relative_error(path: str, got: Leaf, expected: Leaf, atol: float) -> float:
-    if got.array.shape != expected.array.shape:
-        raise Mismatch(f"{path} has shape {got.array.shape}, expected {expected.array.shape}")
-    if np.array_equal(got.array, expected.array):
-        return 0.0
-    if not {got.array.dtype.kind, expected.array.dtype.kind} <= set("biufc"):
-        raise Mismatch(f"{path} differs")
-    wide = np.result_type(got.array, expected.array, np.float64)
-    ours, theirs = got.array.astype(wide).ravel(), expected.array.astype(wide).ravel()
-    finite = np.isfinite(ours) & np.isfinite(theirs)
-    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
-        raise Mismatch(f"{path} differs in where it is NaN or infinite")
-    ours, theirs = ours[finite], theirs[finite]
-    # Scaling keeps the squares inside the norms from overflowing or vanishing.
-    scale = max(np.abs(ours).max(initial=0), np.abs(theirs).max(initial=0))
-    if not scale:
-        return 0.0
-    ours, theirs = ours / scale, theirs / scale
-    distance = np.linalg.norm(ours - theirs)
-    if not distance and got.precision is None and expected.precision is None:
-        raise Mismatch(f"{path} differs")  # integers beyond float64's 53 bits
-    if distance <= atol * math.sqrt(ours.size) / scale:
-        return 0.0
-    return float(distance / (np.linalg.norm(theirs) or np.linalg.norm(ours)))

@@ -2,24 +2,21 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from speedgap import frameworks
-from speedgap.checks.equality import Agreement, check_equal, plain
 from speedgap.optional import what_is_missing
+from speedgap.timing.budget import FEWEST_ROUNDS, Budget, Pair
 from speedgap.timing.load import LoadMeter, is_busy
+from speedgap.timing.referee import Check, Referee
 from speedgap.timing.results import Comparison, Timing
 from speedgap.timing.sampling import Opening, RemoteSampler, Sampler, settle
 from speedgap.timing.variant import Entry, FreshProcess, Variant
 
-Check = bool | str | Callable[[Any, Any], object]
-
-_FEWEST_ROUNDS, _USUAL_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7, 200
-# Settling and warming up, which each turn spends besides its block.
-_TURN_OVERHEAD_SECONDS = 0.025
+Headline = Iterable[Pair] | Callable[[Comparison], Iterable[tuple[str | None, str | None]]]
 
 
 class BusyMachineWarning(UserWarning):
@@ -36,18 +33,23 @@ def compare(
     seconds: float = 1.0,
     rounds: int | None = None,
     floor: float | None = None,
+    headline: Headline = (),
+    headline_seconds: float | None = None,
 ) -> Comparison:
     """Time callables without arguments against the first of them.
 
     check: True compares each variant's results with the first's; a name picks another reference, and a
         function `check(got, expected)`, given NumPy copies, replaces `check_equal`.
-    steps: results are compared after the first call and after this many.
+    steps: results are compared after the first call and after this many, and again once warm.
     seed: seeds Python's, NumPy's and PyTorch's global generators before each variant's first call.
     threads: every framework's budget; by default PyTorch's current count, or else the number of cores.
     seconds: roughly how long to sample each variant, unless `rounds` is given.
     floor: the least time that the work could take, to show beside the results.
+    headline: the pairs of names whose ratios matter most, or a function that picks them from the first
+        rounds. They get at least 7 rounds, and up to `headline_seconds` each while their interval is wide.
     """
     _validate(variants, check, steps=steps, threads=threads, rounds=rounds, seconds=seconds)
+    headline = headline if callable(headline) else _validated_pairs(headline, variants)
     threads = threads or frameworks.default_threads()
     checked_steps = steps if check else 0
     with frameworks.thread_budget(threads), ExitStack() as workers:
@@ -56,12 +58,12 @@ def compare(
         for name, entry in variants.items():
             race.enter(name, entry, threads, workers, checked_steps, seed)
         if check:
-            race.verify(check if isinstance(check, str) else next(iter(variants)), check)
-        block_seconds = race.calibrate()
+            race.verify(check if isinstance(check, str) else next(iter(variants)), check, steps)
+        budget = Budget(race.calibrate(), seconds, rounds, headline_seconds or 10 * seconds)
         meter = LoadMeter()
-        for _ in range(rounds or _affordable_rounds(block_seconds, seconds)):
-            race.run_round()
+        race.run(budget, headline, threads)
         other_load = meter.other_load()
+        race.verify_again(10 * seconds)
     busy = is_busy(other_load, threads, len(meter.cores))
     result = Comparison(tuple(race.timings.values()), threads, other_load, busy, checked_steps, floor)
     if busy:
@@ -87,39 +89,17 @@ def _validate(variants: Mapping[str, Entry], check: object, seconds: float, **co
     if not seconds > 0:
         raise ValueError(f"seconds must be positive, got {seconds}")
     for name, count in counts.items():
-        least = _FEWEST_ROUNDS if name == "rounds" else 1
+        least = FEWEST_ROUNDS if name == "rounds" else 1
         if count is not None and (not isinstance(count, int) or count < least):
             raise ValueError(f"{name} must be a whole number, at least {least}; got {count!r}")
 
 
-def _affordable_rounds(block_seconds: list[float], seconds: float) -> int:
-    turn = sum(block_seconds) / max(1, len(block_seconds)) + _TURN_OVERHEAD_SECONDS
-    # Slow calls may overrun the budget tenfold to get a usable interval.
-    fewest = max(_FEWEST_ROUNDS, min(_USUAL_FEWEST_ROUNDS, int(10 * seconds / turn)))
-    return max(fewest, min(_MOST_ROUNDS, round(seconds / turn)))
-
-
-def _judge(got: Opening, expected: Opening, check: Check) -> dict[str, Any]:
-    """The status that a variant's results earn against the reference's."""
-    agreements = []
-    for step, theirs in expected.results.items():
-        ours = got.results[step]
-        try:
-            if not callable(check) or check is check_equal:
-                agreements.append(check_equal(ours, theirs, steps=step))
-            elif (passed := check(plain(ours), plain(theirs))) is None or passed:
-                agreements.append(passed if isinstance(passed, Agreement) else Agreement(1, 0.0))
-            else:
-                raise AssertionError("the check returned False")
-        except AssertionError as mismatch:
-            detail = f"at call {step}, {' '.join(str(mismatch).split())}"
-            return {"status": "wrong", "detail": detail, "error": getattr(mismatch, "error", None)}
-    error = max(agreement.error for agreement in agreements)
-    if not any(agreement.values for agreement in agreements):
-        return {"status": "unchecked", "detail": "it returns nothing to compare"}
-    if lowered := agreements[0].lower_precision:
-        return {"status": "changes_results", "detail": lowered, "error": error}
-    return {"status": "verified", "detail": f"error {error:.0e}" if error else "", "error": error}
+def _validated_pairs(headline: Iterable[Pair], variants: Mapping[str, Entry]) -> list[Pair]:
+    pairs = list(headline)
+    for pair in pairs:
+        if isinstance(pair, str) or len(pair) != 2 or not all(name in variants for name in pair):
+            raise ValueError(f"headline needs pairs of names from {list(variants)}, got {pair!r}")
+    return pairs
 
 
 class _Race:
@@ -129,6 +109,7 @@ class _Race:
         self.samplers: dict[str, Sampler | RemoteSampler] = {}
         self.openings: dict[str, Opening] = {}
         self.timings: dict[str, Timing] = {}
+        self.referee: Referee | None = None
         self.shuffler = random.Random()  # not the global generator, which the variants may rely on
 
     def note(self, name: str, **facts: Any) -> None:
@@ -156,32 +137,51 @@ class _Race:
             self.note(name, status=status, first_call=opening.first_call, **opening.labels)
             self.samplers[name] = sampler
 
-    def verify(self, reference: str, check: Check) -> None:
-        for name, opening in self.openings.items():
-            if reference not in self.openings:
+    def verify(self, reference: str, check: Check, steps: int) -> None:
+        if reference not in self.openings:
+            for name in self.openings:
                 self.note(name, detail=f"the reference, {reference!r}, failed")
-                continue
+            return
+        self.referee = Referee(check, steps, self.samplers[reference], self.openings[reference])
+        for name, opening in self.openings.items():
             with self.surviving(name):
-                facts = _judge(opening, self.openings[reference], check)
+                facts = self.referee.judge(opening)
                 if self.timings[name].status == "changes_results":
                     facts |= {"status": "changes_results", "detail": "on purpose"}
                 elif name == reference and facts["status"] == "verified":
                     facts["detail"] = "the reference"
                 self.note(name, **facts)
-        self.openings.clear()
 
-    def calibrate(self) -> list[float]:
+    def verify_again(self, seconds: float) -> None:
+        """A compiler or a cache may have taken over since the check, and it is what was timed."""
+        for name, sampler in list(self.samplers.items()):
+            timing = self.timings[name]
+            if self.referee and timing.status == "verified" and sampler is not self.referee.reference:
+                with self.surviving(name):
+                    self.note(name, **self.referee.judge_again(timing, self.openings[name], sampler, seconds))
+
+    def calibrate(self) -> dict[str, float]:
         """Size each variant's block, and return the blocks' durations."""
-        blocks = []
+        blocks = {}
         for name, sampler in list(self.samplers.items()):
             with self.surviving(name):
                 calls, seconds_per_call = sampler.run("calibrate")
                 self.note(name, calls_per_sample=calls)
-                blocks.append(calls * seconds_per_call)
+                blocks[name] = calls * seconds_per_call
         return blocks
 
-    def run_round(self) -> None:
+    def run(self, budget: Budget, headline: Headline, threads: int) -> None:
+        def so_far() -> Comparison:
+            return Comparison(tuple(self.timings.values()), threads)
+
+        for _ in range(budget.common_rounds):
+            self.run_round(list(self.samplers))
+        budget.plan(so_far(), headline(so_far()) if callable(headline) else headline)
+        while names := budget.next_round(so_far()):
+            self.run_round(names)
+
+    def run_round(self, names: list[str]) -> None:
         # A fresh order each round keeps position and periodic noise from favouring a variant.
-        for name in self.shuffler.sample(list(self.samplers), len(self.samplers)):
+        for name in self.shuffler.sample(names, len(names)):
             with self.surviving(name):
                 self.note(name, samples=(*self.timings[name].samples, self.samplers[name].run("sample")))

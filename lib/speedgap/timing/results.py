@@ -1,19 +1,20 @@
 """The record that `compare` returns."""
 
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from speedgap.display import ShownAsTable, Table, duration, significant
 from speedgap.timing.load import busy_note
-from speedgap.timing.statistics import Ratio, paired_ratio
+from speedgap.timing.statistics import Ratio, as_printed, paired_ratio, reported_time
 
 Status = Literal["verified", "unchecked", "changes_results", "wrong", "failed"]
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One variant. `samples` holds seconds an item, one for each round."""
+    """One variant. `samples` holds seconds an item, one for each round until it had enough."""
 
     name: str
     status: Status
@@ -28,9 +29,10 @@ class Timing:
 
     @property
     def median(self) -> float:
+        """Its one time, to three digits, from which every ratio is taken."""
         if not self.samples:
             raise ValueError(f"{self.name!r} has no time: {self.detail}")
-        return statistics.median(self.samples)
+        return reported_time(self.samples)
 
     @property
     def quartiles(self) -> tuple[float, float]:
@@ -96,6 +98,33 @@ class Comparison(ShownAsTable):
             return ranked[0]
         return None
 
+    def recommended(self, among: Collection[str] | None = None) -> str | None:
+        """The change to make, or None. Of gains that tie, it is the first listed, as the simplest.
+
+        It clearly beats the baseline, and each variant that it builds on.
+        """
+
+        def beats(name: str, other: str) -> bool:
+            return bool((ratio := self.ratio(name, other)) and ratio.faster)
+
+        gains = [
+            t.name
+            for t in self.timings
+            if t.eligible and (among is None or t.name in among)
+            if all(beats(t.name, other) for other in (self.timings[0].name, *self._foundations(t)))
+        ]
+        unbeaten = (name for name in gains if not any(beats(other, name) for other in gains))
+        return next(unbeaten, None)
+
+    def _foundations(self, timing: Timing) -> list[str]:
+        """The eligible variants that it builds on, directly or not."""
+        names: list[str] = []
+        known = {t.name: t for t in self.timings}
+        while timing.builds_on in known and timing.builds_on not in names:
+            timing = known[timing.builds_on]
+            names.append(timing.name)
+        return [name for name in names if known[name].eligible]
+
     def ratio(self, name: str, over: str | None = None) -> Ratio | None:
         """`speedup`, or None where there is none to report."""
         try:
@@ -104,14 +133,14 @@ class Comparison(ShownAsTable):
             return None
 
     def table(self) -> Table:
-        baseline = self.timings[0]
+        baseline, floor = self.timings[0], self.floor and as_printed(self.floor)
         columns = {
             "Variant": lambda t: t.name,
             "Median": lambda t: t.samples and duration(t.median),
             "Quartiles": lambda t: t.samples and " – ".join(map(duration, t.quartiles)),
             "Speed-up (95%)": lambda t: "baseline" if t is baseline else self.ratio(t.name),
             "This change alone": lambda t: t.builds_on and self.ratio(t.name, t.builds_on),
-            "Over floor": lambda t: self.floor and t.eligible and f"{significant(t.median / self.floor, 2)}×",
+            "Over floor": lambda t: floor and t.eligible and f"{significant(t.median / floor)}×",
             "First call": lambda t: t.first_call and duration(t.first_call),
             "Check": Timing.verdict,
         }
@@ -121,7 +150,8 @@ class Comparison(ShownAsTable):
         return Table(list(filled), list(zip(*filled.values(), strict=True)), self._notes())
 
     def _notes(self) -> list[str]:
-        rounds = max(len(timing.samples) for timing in self.timings)
+        counts = [len(timing.samples) for timing in self.timings if timing.samples] or [0]
+        rounds = " to ".join(map(str, sorted({min(counts), max(counts)})))
         method = f"{rounds} rounds, thread budget {self.threads}"
         if self.checked_steps > 1:
             method += f"; results checked after 1 and {self.checked_steps} calls"

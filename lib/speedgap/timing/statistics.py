@@ -1,6 +1,7 @@
 """Speed ratios with their uncertainty."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,11 +15,21 @@ TIE_MARGIN = 1.02
 _TRIM = 0.2
 # Below this, trimming leaves too few degrees of freedom to keep the interval's coverage.
 _FEWEST_ROUNDS_TO_TRIM = 10
+_ROUGH_WIDTH = 1.5
+
+
+def as_printed(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def reported_time(seconds: Sequence[float]) -> float:
+    """The median, to the digits that are printed, so that a reader's own division gives our ratio."""
+    return as_printed(statistics.median(seconds))
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """How many times faster one variant is than another, with a 95% interval."""
+    """How many times faster one variant is than another: the quotient of their times, in a 95% interval."""
 
     estimate: float
     low: float
@@ -35,6 +46,11 @@ class Ratio:
     @property
     def tie(self) -> bool:
         return not (self.faster or self.slower)
+
+    @property
+    def rough(self) -> bool:
+        """Whether the interval is too wide for the estimate to be quoted without it."""
+        return self.high > _ROUGH_WIDTH * self.low
 
     def words(self) -> str:
         """A phrase to put between two names: "2.10× faster than", "tied with" or "1.30× slower than"."""
@@ -58,20 +74,24 @@ def _trimmed(logs: np.ndarray) -> tuple[float, float, int]:
     return kept.mean(), rounds * winsorised.var() / (len(kept) * (len(kept) - 1)), len(kept) - 1
 
 
-def _interval(centre: float, variance: float, freedom: float) -> Ratio:
+def _ratio(quotient: float, centre: float, variance: float, freedom: float) -> Ratio:
+    """The t interval around a mean of logarithms, widened where needed to hold the quotient of the times."""
     from scipy.special import stdtrit
 
     reach = stdtrit(freedom, 0.975) * math.sqrt(variance)
-    return Ratio(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+    return Ratio(quotient, min(quotient, math.exp(centre - reach)), max(quotient, math.exp(centre + reach)))
 
 
 def paired_ratio(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> Ratio:
-    """From each round's log ratio. Pairing by round cancels the drift that both variants met."""
-    return _interval(*_trimmed(np.log(baseline_seconds) - np.log(seconds)))
+    """The interval is from the log ratios of the rounds that both ran, which cancels the drift they met."""
+    shared = min(len(seconds), len(baseline_seconds))
+    logs = np.log(baseline_seconds[:shared]) - np.log(seconds[:shared])
+    return _ratio(reported_time(baseline_seconds) / reported_time(seconds), *_trimmed(logs))
 
 
 def unpaired_ratio(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> Ratio:
-    """For samples of separate runs, by Yuen's test on their logarithms."""
+    """For samples of separate runs. The interval is from Yuen's test on their logarithms."""
     ours, theirs = _trimmed(np.log(seconds)), _trimmed(np.log(baseline_seconds))
     variance, spread = ours[1] + theirs[1], sum(side[1] ** 2 / side[2] for side in (ours, theirs))
-    return _interval(theirs[0] - ours[0], variance, variance**2 / spread if spread else 1)
+    quotient = reported_time(baseline_seconds) / reported_time(seconds)
+    return _ratio(quotient, theirs[0] - ours[0], variance, variance**2 / spread if spread else 1)
