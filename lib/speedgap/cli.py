@@ -1,10 +1,12 @@
 """The command line."""
 
+import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +19,12 @@ Html = Annotated[Path | None, typer.Option("--html", help="Also write the answer
 Timeout = Annotated[
     float,
     typer.Option(min=1, help="Seconds without progress that count as a hang; three times that while busy."),
+]
+AllowNetwork = Annotated[
+    bool, typer.Option("--allow-network", help="Let the script reach the network and servers, on every run.")
+]
+Uncontained = Annotated[
+    bool, typer.Option("--uncontained", help="Run even where the kernel cannot guard your files.")
 ]
 
 
@@ -37,7 +45,8 @@ def _reported(interrupted: str = "", *expected: type[Exception]) -> Iterator[Non
     """Bad input ends with its message and status 2, and an interruption with status 130."""
     # Being told to stop must also stop our children, which run in sessions of their own.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        signal.signal(getattr(signal, name), signal.default_int_handler)
+        if hasattr(signal, name):  # Windows lacks the last
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     errors: tuple[type[Exception], ...] = (ValueError, OSError, ModuleNotFoundError, *expected)
     try:
         yield
@@ -67,62 +76,111 @@ def _progress() -> Iterator[dict[str, Callable[[str], None]]]:
         }
 
 
-def _check_outputs(scripts: list[Path], *outputs: Path | None) -> None:
+def _run_guarded(measure: Callable[..., Any], allow_network: bool, uncontained: bool) -> Any:
+    """Where the kernel cannot guard the user's files, someone at a terminal may agree to go on."""
+    from speedgap.diagnosis.containment.permissions import NoGuard, Permissions
+
+    try:
+        with _progress() as told:
+            return measure(permissions=Permissions(allow_network, uncontained), **told)
+    except NoGuard as refusal:
+        if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+            raise
+        typer.echo(f"speedgap: {refusal}", err=True)
+        if not typer.confirm("Run it uncontained now?", err=True):
+            raise typer.Exit(2) from None
+    return _run_guarded(measure, allow_network, uncontained=True)
+
+
+def _check_outputs(scripts: list[str], *outputs: Path | None) -> None:
     """Before the run, so that minutes of measuring are not lost to a wrong path."""
+    files: set[Path] = set()
     for output in filter(None, outputs):
+        real = Path(os.path.realpath(output))
+        nearest = output if output.exists() else next(folder for folder in real.parents if folder.exists())
         if output.is_dir():
             raise ValueError(f"{output} is a folder; name a file to write")
         if output.exists() and (
-            output.suffix.lower() in (".py", ".ipynb") or any(map(output.samefile, scripts))
+            real.suffix.lower() in (".py", ".ipynb") or any(map(output.samefile, scripts))
         ):
             raise ValueError(f"{output} is source code, and is not overwritten")
+        if real.is_symlink() or not os.access(nearest, os.W_OK) or not (output.exists() or nearest.is_dir()):
+            raise ValueError(f"{output} cannot be written")
+        if real in files:
+            raise ValueError(f"{output} is named for two outputs")
+        if output.is_file() or not output.exists():
+            files.add(real)
 
 
-def _deliver(report: Any, files: dict[Path | None, str]) -> None:
+def _deliver(report: Any, files: Iterable[tuple[Path | None, str]] = ()) -> None:
     from speedgap.files import write_atomically
 
     typer.echo(repr(report).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
-    for path, text in files.items():
+    for path, text in files:
         if path:
             write_atomically(path, text.encode(errors="surrogateescape"))
 
 
-@app.command()
+def _say_no_patch(patch: Path) -> None:
+    stale = f" {patch} is from before this run, and was left as it is." if patch.is_file() else ""
+    typer.echo(f"No patch was written.{stale}", err=True)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
 def diagnose(
-    script: Annotated[Path, typer.Argument(help="A Python script or a notebook.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own, after --.")] = None,
+    script: Annotated[str, typer.Argument(help="A Python script, a notebook, or -m and a module's name.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The script's own. Put -- before any that speedgap also has.")
+    ] = None,
     fix: Annotated[bool, typer.Option(help="Try the fixes on a copy, and offer those that win.")] = True,
     json: Json = None,
     html: Html = None,
     patch: Annotated[Path | None, typer.Option(help="Write the combined patch to this file.")] = None,
     timeout: Timeout = 20,
+    allow_network: AllowNetwork = False,
+    uncontained: Uncontained = False,
 ) -> None:
     """Find why a script is slow, and what to change. Its files stay as they are."""
     from speedgap.diagnosis.diagnose import diagnose
-    from speedgap.diagnosis.program import Program
+    from speedgap.diagnosis.launch import require_posix
+    from speedgap.diagnosis.targets import find_program
 
-    with _reported("No file was changed."):
-        program = Program.load(script, arguments or (), timeout)
-        _check_outputs([script], json, html, patch)
-        with _progress() as told:
-            report = diagnose(program, fix=fix, tell=told["tell"], progress=told["progress"])
-        _deliver(
-            report, {json: report.json(), html: report.html(), patch if report.patch else None: report.patch}
-        )
+    patched = False
+    try:
+        with _reported("No file was changed."):
+            require_posix()
+            program = find_program([script, *(arguments or ())], timeout)
+            _check_outputs([program.script], json, html, patch)
+            report = _run_guarded(partial(diagnose, program, fix=fix), allow_network, uncontained)
+            patches = [(patch, report.patch)] if report.patch else []
+            _deliver(report, [(json, report.json()), (html, report.html()), *patches])
+            patched = bool(patches)
+    finally:
+        if patch and not patched:
+            _say_no_patch(patch)
 
 
 @app.command()
-def compare(a: Path, b: Path, json: Json = None, html: Html = None, timeout: Timeout = 20) -> None:
+def compare(
+    a: Path,
+    b: Path,
+    json: Json = None,
+    html: Html = None,
+    timeout: Timeout = 20,
+    allow_network: AllowNetwork = False,
+    uncontained: Uncontained = False,
+) -> None:
     """Whether two scripts do equal work, how their times compare, and where the gap lies."""
     from speedgap.diagnosis.comparison import compare_programs
-    from speedgap.diagnosis.program import Program
+    from speedgap.diagnosis.launch import require_posix
+    from speedgap.diagnosis.targets import find_program
 
     with _reported("No file was changed."):
-        programs = Program.load(a, (), timeout), Program.load(b, (), timeout)
-        _check_outputs([a, b], json, html)
-        with _progress() as told:
-            report = compare_programs(*programs, tell=told["tell"], progress=told["progress"])
-        _deliver(report, {json: report.json(), html: report.html()})
+        require_posix()
+        programs = [find_program([str(script)], timeout) for script in (a, b)]
+        _check_outputs([program.script for program in programs], json, html)
+        report = _run_guarded(partial(compare_programs, *programs), allow_network, uncontained)
+        _deliver(report, [(json, report.json()), (html, report.html())])
 
 
 @app.command()
@@ -137,7 +195,7 @@ def diff(
 
     with _reported():
         changes = changes_between(load_run(old), load_run(new), threshold)
-        _deliver(changes, {})
+        _deliver(changes)
     raise typer.Exit(1 if changes.regressions else 0)
 
 

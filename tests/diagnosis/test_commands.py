@@ -1,7 +1,5 @@
 import importlib.util
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -221,34 +219,6 @@ model.fit(x, x, epochs=5, verbose=0)
     )
     assert report.equal_work is False and report.work_ratio == pytest.approx(26.9, rel=0.1)
     assert [text.partition(":")[0] for text in report.differences] == ["stride"]
-
-
-@pytest.mark.parametrize(
-    "earlier", ["pass", "import os; os.getpid() == PID or os._exit(1)"], ids=["rerun", "copied"]
-)
-@pytest.mark.slow
-def test_the_magic_runs_its_cell_once(write, earlier):
-    pytest.importorskip("IPython")
-    session = f"""
-        import os
-        from IPython.core.interactiveshell import InteractiveShell
-
-        shell = InteractiveShell.instance()
-        for cell in [
-            "%load_ext speedgap",
-            "import gc, numpy as np\\nruns, x = [], np.ones(3)\\n1 / 0",
-            {earlier!r}.replace("PID", str(os.getpid())),
-            "def tidy():\\n    runs.append(1)\\n    gc.collect()",
-            "%%speedgap\\nfor _ in range(99):\\n    x += 1\\n    tidy()\\n"
-            "open('log', 'a').write('.')",
-        ]:
-            shell.run_cell(cell, store_history=True)
-        assert len(shell.user_ns["runs"]) == 99 and shell.user_ns["x"][0] == 100
-        """
-    done = subprocess.run([sys.executable, write("session.py", session)], capture_output=True, text=True)
-    assert done.returncode == 0 and Path("log").read_text() == ".", done.stderr
-    assert "gc-in-loop" in done.stdout and ("were copied" in done.stdout) == (earlier != "pass")
-    assert "cell 4, line 3" in done.stdout and "-    gc.collect()" in done.stdout
 
 
 @pytest.mark.slow

@@ -1,55 +1,36 @@
+"""The script changes no file, and leaves nothing behind."""
+
 import importlib.util
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 import pytest
+from containment_modes import GUARDED, KERNEL_ALONE, MODES, contents, run_contained, run_unharmed, use
 from hypothesis import given
 from hypothesis import strategies as st
 
 from speedgap.diagnosis import launch
-from speedgap.diagnosis.containment import VARIABLE
+from speedgap.diagnosis.containment import kernel
+from speedgap.diagnosis.containment.permissions import NoGuard
 from speedgap.diagnosis.containment.redirect import _Redirector
 from speedgap.diagnosis.containment.shadow import Shadow
 from speedgap.diagnosis.containment.writers import PYTHON
 from speedgap.diagnosis.program import Program
 
-WITHOUT_KERNEL = "from speedgap.diagnosis.containment import kernel; kernel.landlock_version = lambda: 0;"
 
-
-@pytest.fixture(params=["overlay", "redirect", "redirect alone"])
+@pytest.fixture(params=MODES)
 def mode(request, monkeypatch):
-    """The last is what macOS gets: no help from the kernel."""
-    monkeypatch.setenv(VARIABLE, request.param.split()[0])
-    if request.param == "redirect alone":
-        monkeypatch.setattr(
-            launch, "_START", launch._START.replace("from speedgap", f"{WITHOUT_KERNEL}from speedgap")
-        )
-    return request.param
+    return use(request.param, monkeypatch)
 
 
-def contents(folder):
-    paths = sorted(folder.rglob("*"))
-    return {
-        path: (path.is_file() and path.read_bytes(), path.lstat().st_mode, path.lstat().st_mtime_ns)
-        for path in paths
-    }
-
-
-def run_unharmed(script, tmp_path, mode):
-    before = contents(tmp_path)
-    with launch.launcher(print) as runs:
-        run = runs.run(Program.load(script).plan("trial"))
-        scratch = runs.scratch
-    assert contents(tmp_path) == before and not os.path.exists(scratch)
-    assert run.failure is None and run.finished
-    if runs.mode != mode.split()[0]:
-        pytest.skip("this system allows no overlay")
-    return run
+def only(*modes):
+    return pytest.mark.parametrize("mode", modes, indirect=True)
 
 
 def test_python_writes_are_seen_by_the_script_alone(write, tmp_path, mode):
@@ -92,7 +73,7 @@ def test_python_writes_are_seen_by_the_script_alone(write, tmp_path, mode):
             with tempfile.TemporaryDirectory() as folder:
                 shutil.copy("moved.txt", folder)
             os.system("echo overwritten > shell.txt")
-            for method in ("fork", "spawn"):
+            for method in ("fork", "spawn", "forkserver"):
                 worker = multiprocessing.get_context(method).Process(target=work)
                 worker.start()
                 worker.join()
@@ -103,15 +84,15 @@ def test_python_writes_are_seen_by_the_script_alone(write, tmp_path, mode):
         """,
     )
     run = run_unharmed(script, tmp_path, mode)
-    assert ("echo overwritten" in "".join(run.notes)) == (mode == "redirect alone")
+    told = {"landlock": "was refused at train.py:", "nothing": "A command at train.py:"}.get(mode, "")
+    assert told in "".join(run.notes) and "echo" not in "".join(run.notes) and bool(told) == bool(run.notes)
 
 
 @pytest.mark.slow
+@only("overlay", "landlock")
 def test_native_writers(write, tmp_path, mode):
     if not importlib.util.find_spec("tensorflow"):
         pytest.skip("needs TensorFlow")
-    if mode == "redirect":
-        pytest.skip("the same redirection is tested without the kernel behind it")
     names = "model.pt script.pt a.npy a.bin m.keras m.weights.h5 text ckpt/ckpt-1.index ckpt/checkpoint"
     for name in (*names.split(), "x.tfrecord", "export/saved_model.pb"):
         write(name, 'model_checkpoint_path: "ckpt-1"' if name == "ckpt/checkpoint" else "precious")
@@ -150,6 +131,270 @@ def test_native_writers(write, tmp_path, mode):
     run_unharmed(script, tmp_path, mode)
 
 
+@only(*KERNEL_ALONE)
+def test_no_system_call_changes_a_file(write, tmp_path, mode):
+    write("data/a.txt", "precious")
+    script = write(
+        "train.py",
+        """
+        import ctypes, os, subprocess, tempfile
+
+        c, folder = ctypes.CDLL(None), os.open("data", os.O_RDONLY)
+        os.symlink(os.path.abspath("data/a.txt"), link := os.path.join(tempfile.mkdtemp(), "link"))
+        opened = c.open(b"data/a.txt", os.O_RDONLY)
+        c.fchmod(opened, 0), c.futimens(opened, None), c.fchmodat(folder, b"a.txt", 0, 0)
+        c.chmod(b"/proc/self/fd/%d" % opened, 0)
+        for path in (b"data/a.txt", link.encode()):
+            c.chmod(path, 0), c.utime(path, None), c.truncate(path, 0), c.chown(path, 1, 1)
+            c.setxattr(path, b"user.note", b"x", 1, 0), c.open(path, os.O_RDONLY | os.O_TRUNC)
+        c.link(b"data/a.txt", link.encode() + b"2"), c.creat(link.encode() + b"2", 0o600)
+        c.mkdirat(folder, b"new", 0o700), c.symlink(b"x", b"data/b"), c.mkfifo(b"data/c", 0o600)
+        subprocess.run("chmod -R 0 data; touch data; mv data other; rm -rf data", shell=True)
+        subprocess.run("cd $TMPDIR; echo true > own; chmod +x own; touch own; ./own", shell=True, check=True)
+        """,
+    )
+    run_unharmed(script, tmp_path, mode)
+    assert os.listxattr("data/a.txt") == []
+
+
+def test_moves_listings_and_databases_behave_as_usual(write, tmp_path, mode):
+    write("runs/deep/log.txt", "old")
+    subprocess.run(
+        [sys.executable, "-c", "import sqlite3; sqlite3.connect('a b').execute('create table t (x)')"]
+    )
+    script = write(
+        "train.py",
+        """
+        import os, pathlib, sqlite3, subprocess, sys, tempfile
+        from speedgap.diagnosis.containment import written_paths
+
+        os.rename("runs", "runs_old")
+        assert open("runs_old/deep/log.txt").read() == "old" and not os.path.exists("runs")
+        os.replace(tempfile.mkstemp()[1], "runs_old/best.pt")
+        assert list(pathlib.Path("runs_old").glob("*.pt")) == [pathlib.Path("runs_old/best.pt")]
+        assert {entry.path for entry in os.scandir("runs_old")} == {"runs_old/best.pt", "runs_old/deep"}
+        with tempfile.NamedTemporaryFile(dir=".") as file:
+            assert os.path.exists(file.name)
+        assert not os.path.exists(file.name)
+        sqlite3.connect(pathlib.Path("a b").absolute().as_uri(), uri=True).execute("drop table t")
+        assert not sqlite3.connect("file:a%20b?mode=ro", uri=True).execute("pragma table_info(t)").fetchall()
+        subprocess.run([sys.executable, "-c", "import os; os.remove('train.py'); open('new', 'w')"])
+        assert not os.path.exists("train.py")
+        print(*map(os.path.relpath, written_paths()), sep=",")
+        """,
+    )
+    assert run_unharmed(script, tmp_path, mode).printed == b"a b,new,runs_old/best.pt,runs_old/deep/log.txt\n"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "kernel.landlock_version = lambda: 0",
+        "kernel.forbid_writes = lambda but: None",
+        "seccomp.install = lambda *args, **options: None",
+        "supervisor.Supervisor._is_writable = lambda *_: True",
+        "seatbelt.is_here = lambda: True; seatbelt.enter = lambda setup: None",
+    ],
+)
+def test_without_a_proved_guard_nothing_runs(write, monkeypatch, fault):
+    use("landlock", monkeypatch, fault)
+    script, told = write("train.py", "import posix; posix.mkdir('ran')"), []
+    with (
+        launch.launcher(told.append) as runs,
+        pytest.raises(NoGuard, match=r"nothing was run.*--uncontained"),
+    ):
+        runs.run(Program.load(script).plan("trial"))
+    assert not Path("ran").exists() and told == []
+
+
+def test_an_overlay_that_fails_its_proof_is_not_used(write, monkeypatch):
+    use("overlay", monkeypatch, "overlay._set_read_only = lambda *_: None")
+    told = []
+    with launch.launcher(told.append) as runs:
+        run = runs.run(Program.load(write("train.py", "print(1)")).plan("trial"))
+    assert run.printed == b"1\n" and runs.mode == "redirect" and len(told) == 1 and "redirected" in told[0]
+
+
+@only("overlay", "landlock")
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_large_map_is_copied_only_if_it_is_written(write, tmp_path, mode, writes):
+    with open("large.bin", "wb") as file:
+        file.truncate(2**26 + 8)
+    script = write(
+        "train.py",
+        f"""
+        import numpy as np
+        from speedgap.diagnosis.containment import written_paths
+
+        rows = np.memmap("large.bin")
+        if {writes}:
+            rows[:4] = 7
+        print(np.memmap("large.bin", mode="r")[0], len(written_paths()))
+        """,
+    )
+    assert run_unharmed(script, tmp_path, mode).printed == (b"7 1\n" if writes else b"0 0\n")
+
+
+@only("overlay", "seatbelt")
+def test_a_long_temporary_folder_with_staged_data(write, tmp_path, monkeypatch, mode):
+    staged = write(f"{'t' * 90}/data/rows.csv", "precious").parent.parent
+    monkeypatch.setenv("TMPDIR", str(staged))
+    monkeypatch.setattr(tempfile, "tempdir", str(staged))
+    script = write(
+        "train.py",
+        """
+        import multiprocessing, os, shutil
+
+        assert open(os.path.expandvars("$TMPDIR/data/rows.csv")).read() == "precious"
+        open(os.path.expandvars("$TMPDIR/data/rows.csv"), "w").close()
+        shutil.rmtree(os.path.expandvars("$TMPDIR/data"))
+        print(multiprocessing.get_context("fork").Manager().list([1]))
+        """,
+    )
+    assert run_contained(script, mode).printed == b"[1]\n"
+    assert os.listdir(staged) == ["data"] and (staged / "data/rows.csv").read_text() == "precious"
+
+
+def test_processes_and_shared_memory_end_with_the_run(write, mode):
+    before = set(os.listdir("/dev/shm"))
+    script = write(
+        "train.py",
+        f"""
+        import multiprocessing, subprocess, sys
+        from multiprocessing import shared_memory
+
+        block = shared_memory.SharedMemory("speedgap-test-{os.getpid()}", True, 4096)
+        lock = multiprocessing.get_context("spawn").Lock()
+        print(lock._semlock.name[1:])
+        waiting = [sys.executable, "-Sc", "import time; time.sleep(60)"]
+        subprocess.Popen(waiting, env={{}}, start_new_session=True)
+        """,
+    )
+    run = run_contained(script, mode)
+    assert run.failure is None and running_in(script.parent) == []
+    made = {f"speedgap-test-{os.getpid()}", f"sem.{run.printed.decode().strip()}"}
+    assert not made & (set(os.listdir("/dev/shm")) - before)
+
+
+@only(*KERNEL_ALONE)
+def test_other_programs_and_their_shared_memory_are_left_alone(write, mode):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as kept, subprocess.Popen(["cat"], stdin=-1) as other:
+        Path(kept.name).write_text("precious")
+        script = write(
+            "train.py", f"import os\nos.system('echo > {kept.name}; rm {kept.name}; kill {other.pid}')"
+        )
+        assert run_contained(script, mode).failure is None and Path(kept.name).read_text() == "precious"
+        assert other.poll() is None or kernel.landlock_version() < 6
+
+
+@only("overlay", pytest.param("seatbelt", marks=pytest.mark.slow))
+def test_idle_pools_are_no_hang(write, tmp_path, mode):
+    write("log.txt", "precious")
+    script = write(
+        "train.py",
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        from loky import get_reusable_executor
+
+        def work(size):
+            with open("log.txt", "w") as log:
+                for number in range(size):
+                    log.write(str(number))
+
+        pool = ThreadPoolExecutor(2)
+        pool.submit(abs, 1).result()
+        get_reusable_executor(1).submit(work, 3).result()
+        print(open("log.txt").read())
+        """,
+    )
+    assert run_unharmed(script, tmp_path, mode).printed == b"012\n"
+
+
+@pytest.mark.slow
+@only(*GUARDED)
+@pytest.mark.parametrize("sharing", ["file_descriptor", "file_system"])
+def test_pytorchs_workers_and_joblib(write, tmp_path, mode, sharing):
+    script = write(
+        "train.py",
+        f"""
+        import joblib, numpy as np, torch
+
+        torch.multiprocessing.set_sharing_strategy({sharing!r})
+        if __name__ == "__main__":
+            print(int(sum(x.sum() for x in torch.utils.data.DataLoader(torch.ones(8), 2, num_workers=1))))
+            print(*joblib.Parallel(2)(joblib.delayed(len)(np.ones(2**18)) for _ in range(2)))
+        """,
+    )
+    run = run_unharmed(script, tmp_path, mode)
+    assert run.printed == b"8\n262144 262144\n" and run.notes == []
+
+
+IN_A_NAMESPACE = """
+    import os, subprocess, sys
+    from pathlib import Path
+    from speedgap.diagnosis import launch
+    from speedgap.diagnosis.containment import kernel
+    from speedgap.diagnosis.program import Program
+
+    kernel.call("unshare", 0x20000)
+    kernel.call("mount", None, "/", None, 0x44000, None)
+    kernel.call("mount", "none", sys.argv[1], "tmpfs", 0, None)
+    with launch.launcher(print) as runs:
+        print(runs.run(Program.load(Path("train.py")).plan("trial")).failure, runs.mode)
+    """
+needs_root = pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="needs root on Linux")
+
+
+@needs_root
+@only("overlay")
+@pytest.mark.parametrize("mount", ["drive", "../drive"])
+def test_a_folder_that_holds_a_mount(write, tmp_path, mode, mount):
+    write(f"{mount}/empty", "")
+    write("../model.pt", "precious")
+    write(
+        "train.py",
+        f"""
+        try:
+            for name in ("../model.pt", "log.txt", "{mount}/new"):
+                open(name, "w").close()
+        except OSError as error:
+            raise RuntimeError(error.strerror) from None  # as native libraries do
+        """,
+    )
+    driver = write("driver.py", IN_A_NAMESPACE)
+    before = contents(tmp_path)
+    done = subprocess.run([sys.executable, driver, mount], capture_output=True, text=True)
+    assert done.stdout.endswith("None overlay\n") and contents(tmp_path) == before, done
+
+
+@needs_root
+@only("overlay")
+def test_a_user_who_is_not_root(write, monkeypatch, mode):
+    """Under folders of root's, which that user's overlay cannot copy."""
+    # The run becomes that user only after its imports, since Python may lie where others cannot read.
+    become = (
+        "import os, encodings.ascii, speedgap.diagnosis.child.main, speedgap.diagnosis.containment.redirect;"
+        "os.setgroups([]); os.setgid(12345); os.setuid(12345); kernel.call('prctl', 4, 1, 0, 0, 0)"
+    )
+    owning = "import subprocess, sys, os; link = os.environ['TMPDIR'];"
+    owning += (
+        "subprocess.run(['chown', '-R', '12345', os.environ['SPEEDGAP_SCRATCH'], os.path.dirname(link)]);"
+    )
+    use("overlay", monkeypatch, owning + become)
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:
+        os.chmod(top, 0o755)
+        for folder in ("users/me", "data/me"):
+            os.makedirs(f"{top}/{folder}")
+            os.chown(f"{top}/{folder}", 12345, 12345)
+        monkeypatch.chdir(f"{top}/users/me")
+        Path("train.py").write_text(
+            "import os, socket\nassert os.system('echo > native') == 0 and os.getuid() == 12345\n"
+            "open('../../data/me/model.pt', 'w').close()\n"
+            "server = socket.create_server(('127.0.0.1', 0))\nsocket.socket().connect(server.getsockname())"
+        )
+        run_unharmed(Path("train.py"), Path(top), mode)
+
+
 LINGERING = """
     import os, subprocess, sys, time
 
@@ -165,18 +410,20 @@ def running_in(folder):
     return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(folder) and p.pid != os.getpid()]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, None])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), None]
+)
 def test_nothing_is_left_after_an_interruption_or_a_hang(write, ending):
     kept, script = write("checkpoint", "precious"), write("train.py", LINGERING)
     command = [sys.executable, "-m", "speedgap", "diagnose", script, "--timeout", "60" if ending else "1"]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    while ending and process.poll() is None and len(running_in(script.parent)) < 3:
+    while ending and process.poll() is None and len(running_in(script.parent)) < 4:
         time.sleep(0.05)
     if ending:
         process.send_signal(ending)
     said = process.communicate(timeout=60)[1]
     assert process.returncode == (130 if ending else 2) and "Traceback" not in said
-    assert "Network calls" in said and (ending or ("seems to hang" in said and "time.sleep(600)" in said))
+    assert "no network" in said and (ending or ("seems to hang" in said and "time.sleep(600)" in said))
     assert kept.read_text() == "precious" and running_in(script.parent) == []
 
 

@@ -24,6 +24,12 @@ _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), *speedgap.__path__)
 )
+# A run's own folders, where compilers leave the code that they write.
+_GENERATED = tuple(
+    os.path.join(os.environ[name], "")
+    for name in ("SPEEDGAP_SCRATCH", "SPEEDGAP_TEMPORARY")
+    if name in os.environ
+)
 _waiting: defaultdict[str, list[Callable[[Any], None]]] = defaultdict(list)
 _depth = 0
 
@@ -36,9 +42,8 @@ def _holds_packages(folder: str) -> bool:
 
 @cache
 def is_user_file(path: str) -> bool:
-    generated = os.environ.get("SPEEDGAP_SCRATCH", "\0")
     installed = "/site-packages/" in path or "/dist-packages/" in path
-    if not os.path.isabs(path) or installed or path.startswith((*_LIBRARIES, generated)):
+    if not os.path.isabs(path) or installed or path.startswith(_LIBRARIES + _GENERATED):
         return False
     return not any(path.startswith(os.path.join(home, "")) and _holds_packages(home) for home in sys.path[1:])
 

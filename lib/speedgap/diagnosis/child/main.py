@@ -5,12 +5,14 @@ import __future__
 import ast
 import builtins
 import getpass
+import importlib.util
 import io
 import linecache
 import os
 import pickle
 import select
 import signal
+import socket
 import sys
 import threading
 import time
@@ -21,12 +23,16 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
+import psutil
+
 from speedgap.diagnosis.child import frames, loops
 from speedgap.diagnosis.child.clock import clock
 from speedgap.diagnosis.child.imports import is_user_file, load_user_modules, when_imported
 from speedgap.diagnosis.child.state import seed_generators
 from speedgap.diagnosis.child.tasks import TASKS
-from speedgap.diagnosis.containment import contain
+from speedgap.diagnosis.containment.entry import contain
+from speedgap.diagnosis.containment.keeper import end_children
+from speedgap.diagnosis.containment.secrets import without_secrets
 from speedgap.diagnosis.notebook import cell_starts
 from speedgap.diagnosis.records import Failure, Plan, Site
 
@@ -51,34 +57,38 @@ class Runner:
             clock.hold(1)
             run = self.task.result()
             run.failure = failure or run.failure
-            skipped = getattr(
-                sys.modules.get("speedgap.diagnosis.containment.redirect"), "skipped_commands", ()
-            )
-            run.notes += [f"The command `{command}` was not run." for command in dict.fromkeys(skipped)]
+            if run.failure:  # here, since the script may have loaded more secrets into its environment
+                run.failure.message = without_secrets(run.failure.message)
             with suppress(ValueError, OSError):
                 sys.stdout.flush()
             Path(self.folder, "result").write_bytes(pickle.dumps(run))
+            end_children()
         os._exit(0)
 
     def stop_here(self, kind: Any, message: str) -> NoReturn:
-        stack = frames.walk_main_thread()[0]
-        self.stop(Failure(kind, message, stack[-1] if stack else None))
+        self.stop(Failure(kind, message, _current_site()))
 
-    def guard(self, lifeline: int) -> None:
-        """Ends a script that makes no progress, and everything if the parent dies."""
-        progress, since, used = None, time.monotonic(), 0.0
-        while not select.select([lifeline], [], [], _BEAT_SECONDS)[0]:
+    def guard(self, keeper: socket.socket) -> None:
+        """Ends a script that makes no progress, and tells the keeper which line is running when it asks."""
+        progress, since, used = None, time.monotonic(), None
+        while True:
+            if select.select([keeper], [], [], _BEAT_SECONDS)[0]:
+                if not keeper.recv(4096):
+                    os.killpg(0, signal.SIGKILL)
+                keeper.sendall(pickle.dumps(_current_site()))
             self.task.on_beat()
             if (passes := sum(loop.passes for loop in loops.loops)) != progress:
-                progress, since, used = passes, time.monotonic(), time.process_time()
+                progress, since, used = passes, time.monotonic(), None
             waited = time.monotonic() - since
+            if used is None and waited > self.plan.timeout / 2:
+                used = _processor_seconds()
             spinning = any(loop.hot and loop.open and not loop.length for loop in loops.loops)
-            busy = time.process_time() - used > waited / 4 and not spinning
+            overdue = used is not None and waited > self.plan.timeout and not spinning
+            busy = overdue and _processor_seconds() - (used or 0) > (waited - self.plan.timeout / 2) / 4
             if waited > self.plan.timeout * (_BUSY_PATIENCE if busy else 1):
                 self.stop_here("hang", f"no loop advanced for {waited:.0f} s")
             if self.replay_started and time.monotonic() - self.replay_started > _HISTORY_SECONDS:
                 self.stop_here("hang", "the earlier cells take too long to run again")
-        os.killpg(0, signal.SIGKILL)
 
     def refuse_input(self) -> None:
         def refuse(*args: Any, **options: Any) -> NoReturn:
@@ -119,13 +129,15 @@ class Runner:
             os.chdir(os.path.dirname(plan.script))  # as Jupyter does
         self.launcher, sys.modules["__main__"] = sys.modules["__main__"], self.module
         sys.argv = [plan.script, *plan.arguments]
-        sys.path.insert(0, os.path.dirname(plan.script))
+        sys.path.insert(0, os.getcwd() if plan.module else os.path.dirname(plan.script))
         load_user_modules(self.compile, names)
         # `accelerate` interprets the file's text, which differs from the loaded code only by our counters.
         when_imported("speedgap.engine.capture.source", lambda m: setattr(m, "essence", lambda c: c.co_name))
         loops.count_library_loops()
         seed_generators()
         self.refuse_input()
+        if plan.module and (spec := importlib.util.find_spec(plan.module)):  # which imports its packages
+            vars(self.module).update(__spec__=spec, __package__=spec.parent)
         tree = self.parse(plan.script)
         if plan.history:
             self.restore_notebook([node for node in tree.body if node.lineno <= plan.history])
@@ -156,6 +168,20 @@ class Runner:
             loop.passes, loop.entries, loop.timed = 0, 0, []
 
 
+def _current_site() -> Site | None:
+    stack = frames.walk_main_thread()[0]
+    return stack[-1] if stack else None
+
+
+def _processor_seconds() -> float:
+    """With those of workers, for which the script may be waiting."""
+    seconds = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds
+
+
 def _failure(error: BaseException) -> Failure:
     places = [Site(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError):
@@ -163,14 +189,14 @@ def _failure(error: BaseException) -> Failure:
     site = next((site for site in reversed(places) if is_user_file(site.file)), None)
     if isinstance(error, SystemExit):
         return Failure("exit", str(error.code), site)
-    return Failure("crash", f"{type(error).__name__}: {error}", site, getattr(error, "errno", None))
+    return Failure("crash", f"{type(error).__name__}: {error}", site)
 
 
-def main(mode: str, scratch: str, folder: str, lifeline: str) -> NoReturn:
-    plan = pickle.loads(Path(folder, "plan").read_bytes())
-    contain(mode, scratch, folder)
+def main(folder: str, lifeline: str) -> NoReturn:
+    setup, plan = pickle.loads(Path(folder, "plan").read_bytes())
+    keeper = contain(setup, socket.socket(fileno=int(lifeline)))
     runner = Runner(plan, folder)
-    threading.Thread(target=runner.guard, args=[int(lifeline)], daemon=True).start()
+    threading.Thread(target=runner.guard, args=[keeper], daemon=True).start()
     try:
         code = runner.prepare()
         clock.hold(-1)
@@ -178,8 +204,7 @@ def main(mode: str, scratch: str, folder: str, lifeline: str) -> NoReturn:
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             runner.stop(_failure(error))
-    for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
-            thread.join()
+    # As Python does at its exit: idle pools are told to end, and then every thread is waited for.
+    threading._shutdown()  # type: ignore[attr-defined]
     runner.task.on_end()
     runner.stop()

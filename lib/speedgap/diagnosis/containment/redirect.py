@@ -1,24 +1,30 @@
-"""Sends writes to a shadow folder from inside the process, for systems that allow no overlay."""
+"""Sends Python's writes to a shadow folder from inside the process, where no overlay takes them."""
 
 import errno
+import glob
+import hashlib
 import io
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 from speedgap.diagnosis.child.imports import is_user_file, when_imported
-from speedgap.diagnosis.containment import kernel
+from speedgap.diagnosis.containment import layers, refusals
+from speedgap.diagnosis.containment.setup import UNCONTAINED, Setup
 from speedgap.diagnosis.containment.shadow import Shadow
 from speedgap.diagnosis.containment.writers import PYTHON, WRITERS, Access
 from speedgap.patching import rebind, wrap
 
-skipped_commands: list[str] = []
 _state = threading.local()
 
 
@@ -29,6 +35,19 @@ def _real_files() -> Iterator[None]:
         yield
     finally:
         _state.real = before
+
+
+class _Entry:
+    """A folder's entry under the script's own path, wherever it really lies."""
+
+    def __init__(self, folder: str, entry: os.DirEntry[str]) -> None:
+        self.path, self._entry = os.path.join(folder, entry.name), entry
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
 
 
 class _Listing:
@@ -107,12 +126,41 @@ class _Redirector:
             return function(path)
         with _real_files():
             entries = self.shadow.entries(os.fsdecode(path))
-        return _Listing(entries) if function.__name__ == "scandir" else [entry.name for entry in entries]
+        if function.__name__ == "listdir":
+            return [entry.name for entry in entries]
+        return _Listing([_Entry(os.fspath(path), entry) for entry in entries])
+
+    def open_database(self, connect: Any, database: Any, *args: Any, **options: Any) -> Any:
+        """SQLite also takes a path inside a URI."""
+        if not (isinstance(database, str) and database.startswith("file:") and options.get("uri")):
+            return self.translate(((0, "database", "update"),), connect, database, *args, **options)
+        uri = urlsplit(database)
+        if self.concerns(path := unquote(uri.path)) and "mode=memory" not in uri.query:
+            moved = self.moved(path, "read" if "mode=ro" in uri.query else "update")
+            database = f"file:{quote(moved)}?{uri.query}"
+        return connect(database, *args, **options)
+
+    def reach_socket(self, function: Any, own: socket.socket, address: Any) -> Any:
+        """A socket's path must be short, so the shadow folder holds only a link to it."""
+        is_path = own.family == socket.AF_UNIX and os.fsdecode(address)[:1] != "\0"
+        if not (is_path and self.concerns(address)):
+            return function(own, address)
+        if function.__name__ != "bind":
+            return function(own, self.moved(address, "read"))
+        link = os.fsencode(self.moved(address, "create"))
+        short = os.path.join(tempfile.gettempdir(), hashlib.sha256(link).hexdigest()[:12])
+        with _real_files():
+            with suppress(FileNotFoundError):
+                os.unlink(short)
+            os.symlink(short, link)
+        return function(own, short)
 
     def audit(self, event: str, arguments: Any) -> None:
         """Refuses a write that reached Python's own file layer without passing through here."""
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and self.concerns(arguments[0])
-        if writes and not os.fsdecode(arguments[0]).startswith(self.shadow.root):
+        if writes and not (
+            os.fsdecode(arguments[0]).startswith(self.shadow.root) or os.path.isdir(arguments[0])
+        ):
             raise PermissionError(errno.EPERM, "this way of writing is not contained", arguments[0])
 
     def install(self, table: dict[str, tuple[Access, ...] | None], module: Any) -> None:
@@ -129,47 +177,56 @@ def _refuse_relative(path: Any, method: str) -> None:
         raise PermissionError(errno.EPERM, "a write relative to a folder's descriptor is not contained", path)
 
 
-def redirect_writes(scratch: str, folder: str) -> None:
-    import multiprocessing.spawn
-
-    redirector = _Redirector(Shadow(scratch, os.path.join(folder, "files")))
+def redirect_writes(setup: Setup) -> None:
+    redirector = _Redirector(Shadow(setup.scratch, os.path.join(setup.folder, "files")))
+    layers[redirector.shadow.root] = ""
     before = [(module, dict(vars(module))) for module in (io, os, shutil)]
     for name, table in PYTHON.items():
         redirector.install(table, sys.modules[name])
     for name in ("listdir", "scandir"):
         wrap(os, name, redirector.scan)
     swaps = [(old, getattr(module, name)) for module, names in before for name, old in names.items()]
-    rebind([(old, new) for old, new in swaps if old is not new], lambda name: name not in ("_io", "posix"))
+    _replace_everywhere([(old, new) for old, new in swaps if old is not new])
+    for name in ("bind", "connect", "connect_ex"):
+        wrap(socket.socket, name, redirector.reach_socket)
     for name, table in WRITERS.items():
         when_imported(name, partial(redirector.install, table))
-    # A spawned worker unpickles this before it imports the script.
-    again = _Call(redirect_writes, (scratch, folder))
-    wrap(multiprocessing.spawn, "get_preparation_data", lambda get, name: get(name) | {"speedgap": again})
-    if kernel.landlock_version():
-        with _real_files():
-            kernel.forbid_writes(but=[scratch, "/dev", "/proc"])
-    else:
+    when_imported("sqlite3.dbapi2", lambda sqlite: wrap(sqlite, "connect", redirector.open_database))
+    if setup.mode == UNCONTAINED and not setup.supervised:
         sys.addaudithook(redirector.audit)
-        wrap(os, "system", lambda run, command: run(_harmless(command)))
-        wrap(
-            subprocess.Popen, "__init__", lambda run, self, args, *a, **k: run(self, _harmless(args), *a, **k)
-        )
+        wrap(os, "system", lambda run, command: run(_skipped(setup)))
+        wrap(subprocess.Popen, "__init__", partial(_start_unless_risky, setup))
 
 
-class _Call:
-    def __init__(self, function: Callable[..., None], arguments: tuple[str, ...]) -> None:
-        self.reduced = function, arguments
+def _replace_everywhere(swaps: list[tuple[Any, Any]]) -> None:
+    """Python's own library also keeps these functions in sets, in classes and as default arguments."""
+    rebind(swaps, lambda name: name not in ("_io", "posix"))
+    new_by_id = {id(old): new for old, new in swaps}
+    for able in (os.supports_follow_symlinks, os.supports_effective_ids):
+        able |= {new for old, new in swaps if old in able}
+    for owner in (x for module in (glob, tempfile) for x in vars(module).values() if isinstance(x, type)):
+        for name, member in list(vars(owner).items()):
+            if isinstance(member, staticmethod) and id(member.__func__) in new_by_id:
+                setattr(owner, name, staticmethod(new_by_id[id(member.__func__)]))
+            elif isinstance(member, FunctionType) and member.__defaults__:
+                member.__defaults__ = tuple(new_by_id.get(id(x), x) for x in member.__defaults__)
 
-    def __reduce__(self) -> Any:
-        return self.reduced
 
-
-def _harmless(command: Any) -> Any:
-    """Nothing contains another program here, so the script's own commands are not run."""
+def _start_unless_risky(
+    setup: Setup, start: Any, process: Any, args: Any, *more: Any, **options: Any
+) -> None:
+    """Nothing contains another program here, so only libraries' helpers and this same Python are run."""
     frame: Any = sys._getframe(1)
-    while frame.f_globals["__name__"].partition(".")[0] in ("speedgap", "subprocess", "os"):
+    plumbing = ("speedgap", "subprocess", "os", "asyncio")
+    while frame.f_back and frame.f_globals["__name__"].partition(".")[0] in plumbing:
         frame = frame.f_back
-    if not is_user_file(frame.f_code.co_filename):
-        return command
-    skipped_commands.append(command if isinstance(command, str) else " ".join(map(str, command)))
+    in_a_pool = frame.f_globals["__name__"].startswith(("concurrent.futures", "multiprocessing.pool"))
+    is_python = isinstance(args, list | tuple) and args[0] == sys.executable
+    risky = options.get("shell") or in_a_pool or is_user_file(frame.f_code.co_filename)
+    start(process, _skipped(setup) if risky and not is_python else args, *more, **options)
+
+
+def _skipped(setup: Setup) -> str:
+    """A command that does nothing, to run instead."""
+    refusals.record_here(setup.folder, refusals.COMMAND)
     return "true"

@@ -7,11 +7,40 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-_LARGEST_COPY_BYTES = 2**30
-
 
 def _error(number: int, path: str) -> OSError:
     return OSError(number, os.strerror(number), path)
+
+
+def require_room(size: int, path: str, scratch: str) -> None:
+    """Protecting a file by copying it must not fill the disk."""
+    if size > shutil.disk_usage(scratch).free / 2:
+        raise OSError(errno.EFBIG, "too large to protect by copying; set TMPDIR to a roomier folder", path)
+
+
+class _Deleted:
+    """The paths that the script has deleted, kept in a file so that all of its processes agree."""
+
+    def __init__(self, file: str) -> None:
+        self.descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self.paths: set[str] = set()
+        self.bytes_read = 0
+
+    def __del__(self) -> None:
+        with suppress(OSError):
+            os.close(self.descriptor)
+
+    def add(self, path: str) -> None:
+        os.write(self.descriptor, os.fsencode(path) + b"\0")
+
+    def covers(self, path: str) -> bool:
+        start = self.bytes_read
+        news = os.pread(self.descriptor, os.fstat(self.descriptor).st_size - start, start)
+        self.paths.update(map(os.fsdecode, news.split(b"\0")[:-1]))
+        self.bytes_read = start + news.rfind(b"\0") + 1
+        while self.paths and path not in self.paths and path != "/":
+            path = os.path.dirname(path)
+        return path in self.paths
 
 
 class Shadow:
@@ -19,8 +48,8 @@ class Shadow:
 
     def __init__(self, scratch: str, root: str) -> None:
         self.scratch, self.root = scratch, root
-        self.deleted: set[str] = set()
         os.makedirs(root, exist_ok=True)
+        self.deleted = _Deleted(f"{root}.deleted")
 
     def resolve(self, path: str, follow: bool = True) -> str:
         """The absolute path that the script means, after real links and those that it made itself."""
@@ -36,12 +65,9 @@ class Shadow:
         real = os.path.realpath(path) + "/"
         return real.startswith(self.scratch + "/") and not real.startswith(self.root + "/")
 
-    def _is_hidden(self, real: str) -> bool:
-        return any(real == gone or real.startswith(gone + "/") for gone in self.deleted)
-
     def _find(self, real: str) -> str:
         copy = self.root + real
-        if self._is_hidden(real):
+        if self.deleted.covers(real):
             return copy
         # A folder that exists on both sides is the real one, so that native readers find its files.
         return copy if os.path.lexists(copy) and not (os.path.isdir(real) and os.path.isdir(copy)) else real
@@ -92,8 +118,7 @@ class Shadow:
         if found != copy and os.path.isdir(found):
             os.makedirs(copy, exist_ok=True)
         elif found != copy and os.path.lexists(found):
-            if os.lstat(found).st_size > _LARGEST_COPY_BYTES:
-                raise OSError(errno.EFBIG, "opened for writing, and too large to protect by copying", path)
+            require_room(os.lstat(found).st_size, path, self.scratch)
             shutil.copy2(found, copy, follow_symlinks=False)
         return copy
 
@@ -117,7 +142,7 @@ class Shadow:
     def entries(self, path: str) -> list[os.DirEntry[str]]:
         real = self.resolve(path)
         listed = os.scandir(path if self._find(real) == os.path.realpath(path) else self._find(real))
-        found = {e.name: e for e in listed if not self._is_hidden(os.path.join(real, e.name))}
+        found = {e.name: e for e in listed if not self.deleted.covers(os.path.join(real, e.name))}
         with suppress(OSError):
             written = list(os.scandir(self.root + real))
             found |= {e.name: e for e in written if e.name not in found or not e.is_dir()}

@@ -9,7 +9,9 @@ Access = tuple[int, str, str | Callable[..., str]]
 Table = dict[str, tuple[Access, ...] | None]  # None marks a function that deletes its first argument
 
 
-def _by_mode(_: Any = None, mode: Any = "r", *args: Any, **options: Any) -> str:
+def _by_mode(file: Any = None, mode: Any = "r", *args: Any, **options: Any) -> str:
+    if options.get("opener") and os.path.isdir(file):
+        return "read"  # `tempfile` names only the folder, and its opener makes the file
     mode = os.fsdecode(mode)
     if "x" in mode or "-" in mode:
         return "create"
@@ -65,7 +67,6 @@ WRITERS: dict[str, Table] = {
     "safetensors.torch": {"save_file": _second("write", "filename"), "load_file": _first("read", "filename")},
     "safetensors.numpy": {"save_file": _second("write", "filename"), "load_file": _first("read", "filename")},
     "h5py._hl.files": {"make_fid": _first(_by_mode, "name")},
-    "sqlite3.dbapi2": {"connect": _first("update", "database")},
     "cv2": {"imwrite": _first("write", "filename"), "imread": _first("read", "filename")},
     "pyarrow.parquet.core": {"ParquetWriter.__init__": _second("write", "where")},
     "tensorflow.python.lib.io._pywrap_file_io": {
