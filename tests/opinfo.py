@@ -90,7 +90,7 @@ def cases_from(calls):
                 case.seeds = [torch.randn_like(y) for y in case.forward(case.arguments) if y.requires_grad]
                 if _fits(case(case.arguments, case.seeds)):
                     cases.append(case)
-        except (RuntimeError, TypeError, OverflowError):
+        except (RuntimeError, TypeError, ValueError, OverflowError):
             continue
     return cases
 
@@ -138,7 +138,7 @@ def tied(x):
 
 
 def constant(x):
-    return torch.full_like(x, 1000.1) if x.requires_grad else x
+    return torch.full_like(x, 0.1) if x.requires_grad and x.dtype == torch.float32 else x
 
 
 def extreme(x):

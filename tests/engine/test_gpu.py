@@ -19,6 +19,11 @@ from speedgap.questions.lstm.cells import GruCell
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def forget_earlier_cells():
+    scan.__init__()
+
+
 def on_gpu(*shape):
     return torch.randn(shape, device="cuda")
 

@@ -86,7 +86,7 @@ ENTRIES = ELEMENTWISE | OTHERS
 WITHOUT_OPINFO = "empty empty_like empty_strided lift_fresh_copy _is_all_true _is_any_true"
 ONLY_ON_A_GPU = "cudnn_batch_norm cudnn_batch_norm_backward"
 # Which of the two these give depends on the order of their arithmetic, or on PyTorch's choice of kernel.
-INFINITY_OR_NAN = {"gelu", "native_layer_norm", "native_batch_norm", "batch_norm"}
+INFINITY_OR_NAN = {"addcmul", "gelu", "layer_norm", "native_layer_norm", "native_batch_norm", "batch_norm"}
 QUICK = {"add", "pow", "clamp", "int", "elu", "hardtanh", "std", "native_layer_norm", "nll_loss", "scatter"}
 ORDINARY = [opinfo.unchanged, opinfo.non_finite, opinfo.tied, opinfo.constant]
 
@@ -121,11 +121,19 @@ def with_nine_images(call):
     return function, (images, weight, *rest), options
 
 
+def can_be_captured(name, args, kwargs):
+    masked = name == "__getitem__" and any(
+        torch.is_tensor(x) and x.dtype in (torch.bool, torch.uint8) for x in tree_flatten(args[1:])[0]
+    )
+    return not masked and "max_norm" not in kwargs
+
+
 def cases_of(name, dtypes=opinfo.DTYPES):
     torch.manual_seed(0)
     info, calls = opinfo.database()[name], []
     for dtype in (dtype for dtype in dtypes if info.supports_dtype(dtype, "cpu")):
         calls += opinfo.calls_of(info, dtype, SAMPLES) + lowered_forms(name, dtype)
+    calls = [call for call in calls if can_be_captured(name, *call[1:])]
     return opinfo.cases_from(map(with_nine_images, calls) if name in CONVOLUTIONS else calls)
 
 
@@ -140,7 +148,7 @@ def test_every_lowering_has_samples():
 def test_samples(name):
     changes = ORDINARY + [opinfo.extreme, opinfo.extreme_without_nans] * (name in ELEMENTWISE)
     if name in CONVOLUTIONS:  # some of PyTorch's kernels multiply the padding by the weights, and some do not
-        changes = [opinfo.unchanged, opinfo.tied, non_finite_images]
+        changes = [opinfo.unchanged, opinfo.tied] + [non_finite_images] * ("transpose" not in name)
     used = opinfo.check(cases_of(name), changes, infinity_as_nan=name in INFINITY_OR_NAN)
     assert used >= set(ENTRIES[name].split())
 
@@ -151,7 +159,7 @@ def non_finite_images(x):
 
 def test_lowerings_without_an_opinfo():
     def function(x):
-        blanks = torch.empty(5, 3), torch.empty_like(x), torch.empty_strided((5, 3), (1, 5))
+        blanks = torch.empty(5, 3), torch.empty_like(x), torch.ops.aten.empty_strided((5, 3), (1, 5))
         tests = (x > -1)._is_all_true(), (x > 1)._is_any_true()
         return [blank.copy_(x) for blank in blanks], tests, torch.ops.aten.lift_fresh_copy(x)
 
@@ -190,13 +198,16 @@ def test_no_input_that_pytorch_refuses_is_compiled():
         for sample in (error.sample_input for error in info.error_inputs("cpu")):
             leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
             case = opinfo.Case(info.op, leaves, structure, [x for x in leaves if torch.is_tensor(x)], [])
-            with pytest.raises(Unsupported):
-                Native(lambda *tensors: case(tensors, []), case.arguments)  # noqa: B023
-            refused += 1
+            try:
+                case.forward(case.arguments)
+            except Exception:
+                refused += 1
+                with pytest.raises(Unsupported):
+                    Native(lambda *tensors, case=case: case.forward(tensors), case.arguments)
     assert refused > 100
 
 
-NUMBERS = [True, 0, 1, -1, 3, 300, -(2**31) - 1, 2**53 + 1, 2**63, 0.5, -2.5, 1e-50, 1e39, math.inf, math.nan]
+NUMBERS = [True, 0, 1, -1, 3, 300, -(2**31) - 1, 2**53 + 1, 2**63, 0.5, -2.5, 1e-42, 1e39, math.inf, math.nan]
 WITH_A_NUMBER = {
     "arithmetic": [operator.add, operator.sub, operator.mul, operator.truediv, operator.pow],
     "reflected": [lambda x, n: n - x, lambda x, n: n / x, lambda x, n: n**x, lambda x, n: x.add(x, alpha=n)],

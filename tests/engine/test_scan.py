@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from twins import everything_in, run_twins
 
 from speedgap import check_equal, scan
 from speedgap.engine.compiler import machine_code
@@ -41,7 +42,13 @@ TWO_TENSORS = [Cell, nn.LSTMCell, PeepholeCell, LayerNormCell, MultiplicativeCel
 CELLS = [*TWO_TENSORS, GruCell, nn.GRUCell, nn.RNNCell]
 
 
+@pytest.fixture(autouse=True)
+def forget_earlier_cells():
+    scan.__init__()
+
+
 def problem(kind, length=6, batch=(3,), inputs=5, hidden=4):
+    scan.__init__()  # so that the first call compiles
     torch.manual_seed(0)
     h, c = (torch.randn(*batch, hidden, dtype=torch.float64, requires_grad=True) for _ in "hc")
     xs = torch.randn(length, *batch, inputs, dtype=torch.float64, requires_grad=True)
@@ -237,3 +244,145 @@ def test_compiling_inside_a_checkpoint():
 def test_a_state_that_changes_dtype_runs_plainly():
     _, xs, h = problem(GruCell, inputs=4)
     assert_same(lambda x, h: (x + h).tanh(), xs, h.float(), compiled=False)
+
+
+def test_rows_wider_than_the_last_dimension_of_x():
+    project = nn.Linear(3 * 20 * 20, 4).double()
+    xs, h = torch.randn(7, 2, 3, 20, 20).double().requires_grad_(), torch.zeros(2, 4).double()
+    assert_same(lambda x, h: (project(x.flatten(1)) + h).tanh(), xs, h, extra=list(project.parameters()))
+
+
+def test_a_context_that_was_zero_when_the_cell_was_checked():
+    gru, xs, h = problem(nn.GRUCell, inputs=8)
+    context = torch.zeros(3, 3, dtype=torch.float64, requires_grad=True)
+
+    def cell(x, h):
+        return gru(torch.cat([x, context], 1), h)
+
+    for _ in range(2):
+        assert_same(cell, xs[..., :5], h, extra=[context, *gru.parameters()])
+        context.data.normal_()
+
+
+def test_partials_and_defaults_made_for_each_call_share_one_plan():
+    gru, xs, h = problem(GruCell)
+
+    def step(scale, x, h, shift=None, *, context):
+        return gru(x, h) * scale + context + shift
+
+    for scale in (0.5, 0.7, 0.9):
+        context, step.__defaults__ = torch.randn(4).double().requires_grad_(), (torch.randn(4).double(),)
+        assert_same(partial(step, scale, context=context), xs, h, extra=[context])
+    assert len(scan.explain(step).attempts) == 1
+
+
+def second_order(loss, inputs):
+    first = torch.autograd.grad(loss, inputs, create_graph=True)
+    return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
+
+
+def test_gradients_of_gradients_when_the_inputs_depend_on_the_weights():
+    cell, xs, _ = problem(nn.GRUCell, inputs=4)
+
+    def gradients(loop):
+        outputs, h = loop(cell, xs, None)
+        return second_order(loop(cell, outputs, h)[0].sin().sum(), [xs, *cell.parameters()])
+
+    assert check_equal(gradients(scan), gradients(plain_loop), steps=12)
+    assert scan.explain(cell).eager_calls == 0
+
+
+def test_gradients_of_gradients_after_the_cell_has_changed():
+    def gradients(loop):
+        cell, xs, state = problem(Odd)
+        tied, cell.leak = cell.tied, 0.4
+        outputs, _ = loop(cell, xs, state)
+        assert loop is plain_loop or scan.explain(cell).accelerated
+        cell.tied, cell.leak = nn.Parameter(torch.zeros_like(tied)), 0.9
+        return second_order(outputs.sin().sum(), [xs, tied])
+
+    assert check_equal(gradients(scan), gradients(plain_loop), steps=6)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_state_that_the_loss_ignores_is_not_differentiated(padded):
+    gru, xs, h = problem(nn.GRUCell)
+    monitor, xs = nn.Linear(4, 1).double(), xs.detach()
+    total = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+
+    def cell(x, state):
+        h = gru(x, state[0])
+        return h, state[1] + (monitor(h) * x).square().sum(1).sqrt(), state[2] + 1
+
+    def gradients(loop):
+        outputs, last = loop(cell, xs, (h, total, torch.zeros(3)))
+        assert not last[2].requires_grad
+        return torch.autograd.grad(outputs.sum(), [gru.weight_hh, monitor.weight, total], allow_unused=True)
+
+    gradients(scan)
+    if padded:  # the square root's slope is infinite there
+        xs[-1] = 0
+    got = gradients(scan)
+    assert check_equal(got, gradients(plain_loop), steps=6) and got[1:] == (None, None)
+    assert got[0].isfinite().all() and scan.explain(cell).eager_calls == 0
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_inputs_may_be_overwritten_before_the_backward_pass(create_graph):
+    def gradients(loop):
+        gru, xs, h = problem(Cell)
+        inputs = steps, *state, context = [x.clone() for x in (xs, *h, h[0])]
+
+        def cell(x, state):
+            return gru(x, (state[0] + context, state[1] + 0))
+
+        loss = loop(cell, steps, tuple(state))[0].sin().sum()
+        assert loop is plain_loop or scan.explain(cell).accelerated
+        for tensor in inputs:
+            tensor.zero_()
+        wanted = [xs, *h, gru.gates.weight]
+        return second_order(loss, wanted) if create_graph else torch.autograd.grad(loss, wanted)
+
+    assert check_equal(gradients(scan), gradients(plain_loop), steps=6)
+
+
+def test_whole_numbers_as_inputs_and_state():
+    gru, _, h = problem(GruCell)
+    table, tokens = nn.Embedding(7, 5).double(), torch.randint(7, (6, 3))
+
+    def cell(token, state):
+        h, count = state
+        return torch.where(token[:, None] > 0, gru(table(token), h), h), count + (token > 0)
+
+    assert_same(cell, tokens, (h, tokens[0]), extra=[table.weight, *gru.parameters()])
+    assert check_equal(*(loop(lambda x, n: n + x, tokens, tokens[0]) for loop in (scan, plain_loop)))
+
+
+def test_the_last_state_is_nested_as_the_cell_returns_it():
+    cell, xs, state = problem(Cell)
+    assert type(scan(cell, xs, list(state))[1]) is tuple and scan.explain(cell).accelerated
+
+
+def test_saved_tensors_that_come_back_in_another_layout():
+    cell, xs, state = problem(Cell)
+    cell.gates.weight = nn.Parameter(cell.gates.weight.detach().T.contiguous().T)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_same(cell, xs, state)
+
+
+def test_scan_inside_an_accelerated_step():
+    def program(wrap):
+        cell, xs, _ = problem(nn.LSTMCell, length=3)
+        optimizer = torch.optim.SGD(cell.parameters(), 0.1)
+
+        @wrap
+        def step(xs):
+            optimizer.zero_grad()
+            outputs, (_, c) = scan(cell, xs, None)
+            (outputs.square().sum() + c.sum()).backward()
+            optimizer.step()
+            return outputs.detach()
+
+        return [step(torch.randn_like(xs)) for _ in range(6)], everything_in(cell)
+
+    run_twins(program)

@@ -300,6 +300,8 @@ class Lowerer:
         lower = next((table[key] for table in allowed for key in keys if key in table), None)
         if lower is None or any(isinstance(x, complex) for x in args):
             raise Declined
+        if dtype == torch.bool and len({x.dtype for x in args if isinstance(x, Value)} - {torch.bool}) > 1:
+            raise Declined  # PyTorch first converts both to one type, in which a number may become zero
         # An in-place operation computes in its widest operand's type, and rounds once.
         widest = max([dtype, *(x.dtype for x in args if isinstance(x, Value) and x.ndim)], key=_precision)
         dtype = widest if dtype.is_floating_point else dtype

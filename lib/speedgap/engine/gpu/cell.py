@@ -62,8 +62,8 @@ class GpuLoop(Repeated):
 
 
 class GpuSequences(Sequences):
-    def __init__(self, examples: Sequence[Tensor]) -> None:
-        super().__init__(examples)
+    def __init__(self, examples: Sequence[Tensor], row_widths: Sequence[int]) -> None:
+        super().__init__(examples, row_widths)
         self.driver = driver.current()
 
     def lease(self, length: int) -> Tensor:

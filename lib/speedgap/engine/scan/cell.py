@@ -1,6 +1,7 @@
 """Captures one step of a cell twice: forward, and backward from what the forward pass kept."""
 
 import ast
+import functools
 import types
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +11,14 @@ from torch import Tensor
 
 from speedgap.engine import internals
 from speedgap.engine.capture.calls import Calls
-from speedgap.engine.capture.scopes import Closure, Scope
+from speedgap.engine.capture.recorder import Recorder
+from speedgap.engine.capture.scopes import Closure, outermost
 from speedgap.engine.capture.source import definition
 from speedgap.engine.capture.tensors import graph_of
 from speedgap.engine.capture.trial import trial
+from speedgap.engine.scan.plain import members_of, shapes_of
 from speedgap.engine.scan.taps import CellTensors, Tap
+from speedgap.engine.scan.transcript import Transcript
 from speedgap.engine.trace import Block, Event, Trace, Unsupported
 
 
@@ -27,6 +31,9 @@ class Step:
     taps: list[Tap] = field(default_factory=list)
     tracked: list[Block] = field(default_factory=list)
     given: list[Block] = field(default_factory=list)  # the cell's own tensors and numbers
+    structure: Any = None  # how the new state's members are nested
+    transcript: Transcript = field(init=False)
+    differentiable: bool = False
     # Backward only. Slots with equal gradients share one of the sequences that follow the carried ones.
     carried: list[int] = field(default_factory=list)  # the state's floating-point members
     gradient_of: dict[int, int] = field(default_factory=dict)
@@ -41,20 +48,53 @@ class Step:
         names = ", ".join(block.name for block in self.given)
         return replace(self.trace, events=events, returns=f"[{names}]")
 
+    def outline(self) -> list[Any]:
+        """What the two directions must agree on, to share their memory."""
+        kept = [(slot.shape, slot.dtype) for slot in self.slots]
+        return kept + [(block.geometry, block.dtype) for block in self.given]
 
-def _callee(calls: Calls, cell: Any) -> Any:
-    """A lambda or an inner function is made anew for each call, so it is known by its code."""
+    def row_widths(self) -> list[int]:
+        """For each slot, the widest row that a whole-sequence product reads from it."""
+        widths = [0] * len(self.slots)
+        for tap in self.taps:
+            for piece in tap.pieces:
+                for slot, width in zip((piece.source, tap.result), piece.matrix.shape, strict=True):
+                    widths[slot] = max(widths[slot], width)
+        return widths
+
+
+def _call(calls: Calls, cell: Any, expression: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Lambdas, inner functions and partials are made anew for each call, so they are known by their parts."""
     host = calls.host
-    fresh = isinstance(cell, types.FunctionType) and not (cell.__defaults__ or cell.__kwdefaults__)
-    if not fresh or any(isinstance(node, ast.Nonlocal) for node in ast.walk(definition(cell))):
-        return host.adopt("args[0]", cell)
+
+    def each(name: str, values: Any) -> tuple[Any, ...]:
+        host.require(f"len({expression}.{name} or ()) == {len(values or ())}")
+        return tuple(host.adopt(f"{expression}.{name}[{n}]", x) for n, x in enumerate(values or ()))
+
+    def each_named(name: str, values: Any) -> dict[str, Any]:
+        host.require(f"tuple({expression}.{name} or ()) == {host.constant(tuple(values or ()))}")
+        keys = {key: host.constant(key) for key in values or ()}
+        return {key: host.adopt(f"{expression}.{name}[{text}]", values[key]) for key, text in keys.items()}
+
+    if type(cell) is functools.partial:
+        host.require(f"type({expression}) is {host.constant(functools.partial)}")
+        args, kwargs = [*each("args", cell.args), *args], each_named("keywords", cell.keywords) | kwargs
+        return _call(calls, cell.func, f"{expression}.func", args, kwargs)
+    if not isinstance(cell, types.FunctionType) or any(
+        isinstance(node, ast.Nonlocal) for node in ast.walk(definition(cell))
+    ):
+        return calls.call(host.adopt(expression, cell), args, kwargs)
     for name in ("__code__", "__globals__"):
-        host.require(f"args[0].{name} is {host.constant(getattr(cell, name))}")
-    cells = enumerate(zip(cell.__code__.co_freevars, cell.__closure__ or (), strict=True))
+        host.require(f"{expression}.{name} is {host.constant(getattr(cell, name))}")
     variables = {
-        name: host.adopt(f"args[0].__closure__[{n}].cell_contents", c.cell_contents) for n, (name, c) in cells
+        name: host.adopt(f"{expression}.__closure__[{n}].cell_contents", holder.cell_contents)
+        for n, (name, holder) in enumerate(
+            zip(cell.__code__.co_freevars, cell.__closure__ or (), strict=True)
+        )
     }
-    return Closure(definition(cell), Scope(cell, variables=variables), (), {})
+    scope = replace(outermost(cell), variables=variables)
+    defaults = each("__defaults__", cell.__defaults__), each_named("__kwdefaults__", cell.__kwdefaults__)
+    return calls.call(Closure(definition(cell), scope, *defaults), args, kwargs)
 
 
 def capture_step(cell: Any, x: Tensor, state: Any, *, backward: bool) -> Step:
@@ -65,84 +105,95 @@ def capture_step(cell: Any, x: Tensor, state: Any, *, backward: bool) -> Step:
         step.slots[-1].requires_grad_(tensor.is_floating_point() and torch.is_grad_enabled())
 
     def body(calls: Calls) -> None:
-        host, trace = calls.host, calls.host.trace
+        recorder = calls.host.tensors
         tensors = calls.tensors = CellTensors(calls.heap, step.slots, backward)
-        before = step.slots[1:]
-        after = calls.call(
-            _callee(calls, cell), [step.slots[0], internals.tree_unflatten(before, structure)], {}
-        )
-        after = internals.tree_leaves(host.fix(after))
-        if [(x.shape, x.dtype) for x in after] != [(x.shape, x.dtype) for x in before]:
+        before, own = step.slots[1:], list(tensors.blocks)
+        with tensors.transcriber:
+            new_state = _call(calls, cell, "args[0]", [step.slots[0], structure.unflatten(before)], {})
+        after, step.structure = internals.tree_flatten(new_state := calls.host.fix(new_state))
+        if shapes_of(new_state) != shapes_of(state) or _types(after) != _types(members_of(state)):
             raise Unsupported("it returns a state of another shape or dtype than it was given")
+        _refuse_side_effects(calls.host.trace, tensors.blocks[len(own) :])
         step.taps, step.tracked = tensors.taps, list(tensors.blocks)
-        own = {("contents", block) for block in tensors.blocks[1 + len(before) :]}
-        if trace.effects or trace.places.keys() - own:
-            random = any(place.label == "a random stream" for place in trace.places.values())
-            raise Unsupported(
-                "it draws random numbers; draw them first, and pass them in xs"
-                if random
-                else "it has side effects"
-            )
-        blocks = (event for event in trace.events if isinstance(event, Block))
+        blocks = (event for event in calls.host.trace.events if isinstance(event, Block))
         step.given = [block for block in blocks if block.origin != "constant" and block not in step.tracked]
-
-        def track(like: Tensor) -> Tensor:
-            with host.tensors.paused():
-                tensor = torch.zeros_like(
-                    like, memory_format=None if like in given_tensors else torch.contiguous_format
-                )
-            step.tracked.append(host.tensors.add_input(tensor, ""))
-            return tensor
-
-        given_tensors = {block.tensor for block in step.given}
+        step.transcript = tensors.transcriber.transcript([*own, *step.given], after)
+        step.differentiable = torch.is_grad_enabled() and any(member.requires_grad for member in after)
         if backward:
-            _differentiate(step, before, after, track, host.tensors)
+            _differentiate(step, before, after, recorder)
         else:
-            for new in after:
-                track(new).copy_(new.detach())
+            for old, new in zip(before, after, strict=True):
+                _track(step, old, recorder).copy_(new.detach())
 
     step.trace = trial(body)
     return step
 
 
-def _differentiate(step: Step, before: list[Tensor], after: list[Tensor], track: Any, recorder: Any) -> None:
-    """Tracks, in order: each carried gradient, the output's gradient, the sequences, the sums."""
-    step.carried = [index for index, tensor in enumerate(before) if tensor.requires_grad]
+def _types(tensors: list[Tensor]) -> list[Any]:
+    return [(tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def _refuse_side_effects(trace: Trace, scratch: list[Block]) -> None:
+    if any(place.label == "a random stream" for place in trace.places.values()):
+        raise Unsupported("it draws random numbers; draw them first, and pass them in xs")
+    if trace.effects or trace.places.keys() - {("contents", block) for block in scratch}:
+        raise Unsupported("it has side effects")
+
+
+def _track(step: Step, like: Tensor, recorder: Recorder) -> Tensor:
+    """A new input of the step, laid out as `torch.zeros_like(like)` is."""
+    with recorder.paused():
+        tensor = torch.zeros_like(like)
+    step.tracked.append(recorder.add_input(tensor, ""))
+    return tensor
+
+
+def _trained_weights(step: Step) -> dict[int, Tensor]:
+    """Those of `given` that get a gradient. The trials differentiate them, which must run nothing else."""
     weights = {n: b.tensor for n, b in enumerate(step.given) if b.origin == "input" and b.requires_grad}
-    upstream = {getattr(node, "variable", node) for node in graph_of(list(weights.values()))}
     for weight in weights.values():
         if any(getattr(weight, hooks) for hooks in internals.TENSOR_HOOKS) or weight.retains_grad:
             raise Unsupported("a hook is registered on one of its tensors")
-        if weight in upstream or any(
-            weight.grad_fn in graph_of([w]) for w in weights.values() if w is not weight
-        ):
+        upstream = graph_of([other for other in weights.values() if other is not weight])
+        if weight.grad_fn in upstream or any(getattr(node, "variable", None) is weight for node in upstream):
             raise Unsupported("one of its tensors is computed from another; compute it inside the cell")
-    carries, from_output = [track(before[index]) for index in step.carried], track(before[0])
-    seeds = [
-        (after[i], carry + from_output if i == 0 else carry)
-        for i, carry in zip(step.carried, carries, strict=True)
-    ]
-    seeds = [(tensor, seed) for tensor, seed in seeds if tensor.requires_grad]
+    return weights
+
+
+def _differentiate(step: Step, before: list[Tensor], after: list[Tensor], recorder: Recorder) -> None:
+    """Tracks, in order: each carried gradient, the output's gradient, the sequences, the sums."""
+    step.carried = [index for index, tensor in enumerate(before) if tensor.requires_grad]
+    weights = _trained_weights(step)
+    carries = [_track(step, before[index], recorder) for index in step.carried]
+    from_output = _track(step, before[0], recorder)
+    seeds = {
+        index: carry + from_output if index == 0 else carry
+        for index, carry in zip(step.carried, carries, strict=True)
+        if after[index].requires_grad
+    }
     sequences = [slot for slot in (0, *(tap.result for tap in step.taps)) if step.slots[slot].requires_grad]
     wanted = [
         *(before[index] for index in step.carried),
         *(step.slots[slot] for slot in sequences),
         *weights.values(),
     ]
-    outputs, gradients = zip(*seeds, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, gradients, allow_unused=True))
+    outputs = [after[index] for index in seeds]
+    found = iter(torch.autograd.grad(outputs, wanted, list(seeds.values()), allow_unused=True))
     # A gradient may be one of the carries itself, so copy them all before overwriting any.
-    to_state = [(grad := next(found)) is not None and grad.clone() for _ in carries]
+    to_state = [None if (grad := next(found)) is None else grad.clone() for _ in carries]
     shared: dict[Any, int] = {}
     for slot in sequences:
         if (grad := next(found)) is not None:
             if (view := recorder.view(grad)) not in shared:
                 shared[view] = len(shared)
-                track(step.slots[slot]).copy_(grad)
+                _track(step, step.slots[slot], recorder).copy_(grad)
             step.gradient_of[slot] = shared[view]
     for index, weight in weights.items():
         if (grad := next(found)) is not None:
             step.summed.append(index)
-            track(weight).add_(grad)
+            _track(step, weight, recorder).add_(grad)
     for carry, grad in zip(carries, to_state, strict=True):
-        carry.zero_() if grad is False else carry.copy_(grad)
+        if grad is None:
+            carry.zero_()
+        else:
+            carry.copy_(grad)

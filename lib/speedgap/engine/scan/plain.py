@@ -42,5 +42,18 @@ def plain_loop(cell: Any, xs: Tensor, state: Any) -> tuple[Tensor, Any]:
     # Unbinding keeps the backward pass linear in the length; indexing each step would not.
     for x in xs.unbind(0):
         state = cell(x, state) if outputs else first_step(cell, x, state)
-        outputs.append(members_of(state)[0])
+        outputs.append(_first_member(state))
     return torch.stack(outputs), state
+
+
+def unrolled(cell: Any, xs: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """The plain loop without its error messages, in Python that a capture can follow."""
+    outputs = []
+    for x in xs.unbind(0):
+        state = cell(x, state)
+        outputs.append(_first_member(state))
+    return torch.stack(outputs), state
+
+
+def _first_member(state: Any) -> Tensor:
+    return state if isinstance(state, Tensor) else _first_member(state[0])

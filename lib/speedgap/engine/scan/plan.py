@@ -1,155 +1,201 @@
-"""A compiled cell as an autograd function, checked against the plain loop and timed beside it."""
+"""A compiled cell as an autograd function."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from speedgap.checks.equality import TOLERANCES, Mismatch, check_equal
-from speedgap.engine import choice, internals
+from speedgap.engine import internals
+from speedgap.engine.budget import Budget
 from speedgap.engine.capture.trial import unobserved
-from speedgap.engine.compiler.lowering import Lowerer
+from speedgap.engine.compiler.lowering import Lowerer, views_in
 from speedgap.engine.compiler.program import Compiler
-from speedgap.engine.explanation import EAGER, Attempt, Candidate
 from speedgap.engine.replay import Linker
-from speedgap.engine.scan.cell import capture_step
-from speedgap.engine.scan.plain import plain_loop
+from speedgap.engine.scan.cell import Step, capture_step
+from speedgap.engine.scan.dependencies import Dependencies
+from speedgap.engine.scan.plain import members_of
 from speedgap.engine.scan.sequence import CompiledCell
-from speedgap.engine.trace import MISS, engine_module
-from speedgap.engine.verification import TF32_ROUGHNESS
-from speedgap.frameworks import dtype_name
+from speedgap.engine.trace import MISS, Block, Unsupported, engine_module
 
-_TRIAL_STEPS = 10
+# A context up to this size is copied, so that the caller may overwrite it before the backward pass.
+_LARGEST_COPIED_BYTES = 2**20
 
 
 class _Departed(Exception):
     """A branch on a tensor went the other way, or an index was out of range."""
 
 
-class _Scan(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, plan: "Plan", cell: Any, structure: Any, xs: Tensor, *rest: Any) -> Any:
-        members = plan.compiled.members
-        if (outcome := plan.compiled.forward(xs, rest[:members], rest[members:])) is None:
-            raise _Departed
-        ctx.plan, ctx.cell, ctx.structure = plan, cell, structure
-        ctx.numbers = [None if isinstance(x, Tensor) else x for x in rest]
-        ctx.save_for_backward(outcome[0], xs, *(x if isinstance(x, Tensor) else None for x in rest))
-        ctx.set_materialize_grads(False)
-        return tuple(outcome[1])
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Any) -> Any:
-        lease, xs, *tensors = ctx.saved_tensors
-        rest = [
-            number if tensor is None else tensor for tensor, number in zip(tensors, ctx.numbers, strict=True)
-        ]
-        compiled, needed = ctx.plan.compiled, ctx.needs_input_grad[3:]
-        given = rest[compiled.members :]
-        # Saved-tensor hooks may hand back copies that are laid out differently.
-        moved = [x.stride() for x in given if isinstance(x, Tensor)] != ctx.plan.strides
-        plain = torch.is_grad_enabled() or moved or any(internals.is_wrapped(seed) for seed in seeds)
-        if not plain and (gradients := compiled.backward(lease, len(xs), given, seeds, needed[0])):
-            return None, None, None, *gradients
-        # Gradients of gradients, and batched ones, come from the plain loop.
-        higher = torch.is_grad_enabled()
-        with torch.enable_grad():
-            own = [x.view_as(x) for x in (xs, *rest[: compiled.members])]
-            outputs = internals.tree_leaves(
-                plain_loop(ctx.cell, own[0], internals.tree_unflatten(own[1:], ctx.structure))
-            )
-        pairs = [
-            (y, seed) for y, seed in zip(outputs, seeds, strict=True) if seed is not None and y.requires_grad
-        ]
-        inputs = [x for x, wanted in zip((*own, *given), needed, strict=True) if wanted]
-        found = iter(
-            torch.autograd.grad(
-                [y for y, _ in pairs], inputs, [s for _, s in pairs], create_graph=higher, allow_unused=True
-            )
-        )
-        return None, None, None, *(next(found) if wanted else None for wanted in needed)
-
-
 class Plan:
     def __init__(self, cell: Any, xs: Tensor, state: Any, name: str) -> None:
         forward = capture_step(cell, xs[0], state, backward=False)
-        backward = capture_step(cell, xs[0], state, backward=True) if torch.is_grad_enabled() else None
+        backward = capture_step(cell, xs[0], state, backward=True) if forward.differentiable else None
+        if backward and backward.outline() != forward.outline():
+            raise Unsupported("it does not do the same each time that it is called")
+        self.members = len(members_of(state))
         kind = engine_module("gpu.cell").GpuCell if forward.trace.on_gpu else CompiledCell
-        self.compiled = kind(forward, backward, len(internals.tree_leaves(state)), name)
-        self.wait = forward.trace.wait
-        self.roughness = TF32_ROUGHNESS if xs.is_cuda and internals.gpu_precisions()[0] == "tf32" else 1
-        self.strides = [block.geometry.strides for block in forward.given if block.origin == "input"]
+        self.compiled = kind(forward, backward, self.members, name)
+        self.structure, self.transcript = forward.structure, forward.transcript
+        self.given, self.wait = forward.given, forward.trace.wait
         self.operations = len(forward.trace.operations)
+        computed = (view.block for x in forward.trace.operations for view in views_in((x.args, x.outputs)))
+        self.dtypes = {block.dtype for block in computed}
         lowered = Lowerer(guard := forward.guard()).run()
         self.fetch = Linker(guard, lowered, Compiler(lowered, [], name).program(1)).link()
+        self.dependencies = self._dependencies(cell, forward) if backward else None
+        self.copied = [n for n, block in enumerate(forward.given) if backward and _worth_copying(block)]
+        # The contest fills these in. They are what a step of the plain loop takes in each direction.
+        self.forward_seconds = self.backward_seconds = 0.0
+        self.budget = Budget()
+
+    def _dependencies(self, cell: Any, step: Step) -> Dependencies:
+        if (given := self.fetch((cell,), {})) is MISS:
+            raise Unsupported("what it reads changes each time that it is called")
+        tensors = (*step.slots[: 1 + self.members], *self.as_tensors(given))
+        x, *rest = leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        with unobserved():
+            return Dependencies(leaves, self.transcript.step(x, rest[: self.members], rest[self.members :]))
+
+    def as_tensors(self, given: Sequence[Any]) -> list[Tensor]:
+        return [
+            x if isinstance(x, Tensor) else torch.tensor(x, dtype=block.dtype, device="cpu")
+            for x, block in zip(given, self.given, strict=True)
+        ]
 
     def __call__(self, cell: Any, xs: Tensor, state: Any) -> Any:
         """The outputs and the last state, or MISS."""
         if (given := self.fetch((cell,), {})) is MISS:
             return MISS
-        members, structure = internals.tree_flatten(state)
+        for index in self.copied:
+            given[index] = given[index].clone()
         try:
-            outputs, *members = _Scan.apply(self, cell, structure, xs, *members, *given)
+            results = _Scan.apply(self, xs, *members_of(state), *given)
         except _Departed:
             return MISS
-        return outputs, internals.tree_unflatten(members, structure)
+        return results[0], self.structure.unflatten(results[1 : 1 + self.members])
 
-    def contest(self, cell: Any, xs: Tensor, state: Any, call: int, started: float) -> Attempt:
-        """Check and time both ways on a short sequence, leaving no gradient and drawing no global number."""
-        tracking = torch.is_grad_enabled()
 
-        def leaf(x: Tensor) -> Tensor:
-            return x.detach().clone().requires_grad_(tracking and x.is_floating_point())
+def _worth_copying(block: Block) -> bool:
+    if block.origin != "input" or isinstance(block.tensor, torch.nn.Parameter):
+        return False
+    is_weight = block.requires_grad and block.tensor.is_leaf
+    return not is_weight and block.geometry.dense and block.tensor.nbytes <= _LARGEST_COPIED_BYTES
 
-        xs, state = (
-            leaf(xs.detach()[torch.arange(_TRIAL_STEPS, device=xs.device) % len(xs)]),
-            internals.tree_map_only(Tensor, leaf, state),
+
+class _Scan(torch.autograd.Function):
+    """Its inputs and results are numbered as in `Dependencies`, and more results follow: the anchors.
+
+    The lease keeps the values of `xs` and the first state, so the caller may overwrite them. An anchor has
+    no values, and stands for one of them in the graph, for gradients of gradients to flow back through.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, xs: Tensor, *rest: Any) -> Any:
+        state, given = rest[: plan.members], rest[plan.members :]
+        if (outcome := plan.compiled.forward(xs, state, given)) is None:
+            raise _Departed
+        (lease, results), needed = outcome, ctx.needs_input_grad[1:]
+        if plan.dependencies is None:
+            ctx.mark_non_differentiable(*results)
+            return tuple(results)
+        ctx.plan, ctx.length = plan, len(xs)
+        ctx.mark_non_differentiable(
+            *(results[n] for n in plan.dependencies.constant_results(needed, len(xs)))
         )
-        given = self.fetch((cell,), {})
-        inputs = [
-            x for x in internals.tree_leaves((xs, state, given)) if isinstance(x, Tensor) and x.requires_grad
-        ]
+        ctx.set_materialize_grads(False)
+        # Of a tensor only the strides are kept here: saving it is autograd's job.
+        ctx.given = [x.stride() if isinstance(x, Tensor) else x for x in given]
+        anchored = (x for x, wanted in zip((xs, *state), needed, strict=False) if wanted)
+        anchors = [x.new_empty_strided(x.shape, (0,) * x.ndim) for x in anchored]
+        ctx.save_for_backward(lease, *(x for x in given if isinstance(x, Tensor)), *anchors)
+        return *results, *anchors
 
-        def outcome(loop: Callable[..., Any]) -> tuple[Any, float]:
-            self.wait()
-            generator, start = torch.Generator(xs.device).manual_seed(0), time.perf_counter()
-            with unobserved():
-                results = loop(cell, xs, state)
-            if results is MISS:
-                raise Mismatch("it branches on a tensor, and not always the same way")
-            outputs = [y for y in internals.tree_leaves(results) if y.requires_grad]
-            self.wait()
-            seconds = time.perf_counter() - start
-            seeds = [
-                torch.rand(y.shape, generator=generator, dtype=y.dtype, device=xs.device) for y in outputs
-            ]
-            start = time.perf_counter()
-            found = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True) if outputs else ()
-            self.wait()
-            return (results, found), seconds + time.perf_counter() - start
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> Any:
+        plan, needed = ctx.plan, ctx.needs_input_grad[1:]
+        seeds, through_anchors = seeds[: 1 + plan.members], seeds[1 + plan.members :]
+        gradients: list[Any] = [None] * len(needed)
+        if any(seed is not None for seed in seeds):
+            gradients = _Backward(ctx, seeds).gradients()
+        anchored = (number for number, wanted in enumerate(needed) if wanted)
+        for number, extra in zip(anchored, through_anchors, strict=False):
+            if extra is not None:
+                gradients[number] = extra if gradients[number] is None else gradients[number] + extra
+        return None, *gradients
 
-        expected, plain = min((outcome(plain_loop) for _ in range(2)), key=lambda pair: pair[1])
-        name, seconds = self.compiled.forward_loop.description, None
-        try:
-            got, seconds = min((outcome(self) for _ in range(3)), key=lambda pair: pair[1])
-            largest = max((float(grad.abs().nan_to_num(0, 0, 0).max()) for grad in expected[1]), default=0)
-            precision = self.roughness * max(
-                TOLERANCES.get(dtype_name(x.dtype), 0) for x in internals.tree_leaves((xs, state))
-            )
-            rtol = precision if self.roughness > 1 else None
-            check_equal(got, expected, steps=_TRIAL_STEPS, rtol=rtol, atol=0.01 * precision * largest)
-            verdict = "chosen" if choice.worth_switching(seconds, plain) else "not faster"
-        except Mismatch as mismatch:
-            verdict = f"wrong: {mismatch}"
-        won = verdict == "chosen"
-        rows = Candidate(EAGER, plain, "slower" if won else "chosen"), Candidate(name, seconds, verdict)
-        chosen, spent, kernels = (
-            name if won else EAGER,
-            time.perf_counter() - started,
-            self.compiled.forward_loop.kernels,
+
+class _Attach(torch.autograd.Function):
+    """`values`, whose gradient goes to `anchor`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, anchor: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, grad
+
+
+class _Backward:
+    """One backward pass: compiled if it can be, and otherwise through the cell's transcript."""
+
+    def __init__(self, ctx: Any, seeds: Sequence[Any]) -> None:
+        self.plan, self.length, self.seeds = ctx.plan, ctx.length, seeds
+        self.needed = ctx.needs_input_grad[1:]
+        self.lease, *saved = ctx.saved_tensors
+        remaining = iter(saved)
+        self.given = [_laid_out(next(remaining), x) if isinstance(x, tuple) else x for x in ctx.given]
+        self.anchors = list(remaining)
+
+    def gradients(self) -> list[Any]:
+        start = time.perf_counter()
+        ordinary = not torch.is_grad_enabled() and not any(map(internals.is_wrapped, self.seeds))
+        if ordinary and (gradients := self._compiled()):
+            eager_seconds = self.length * self.plan.backward_seconds
+        else:
+            gradients, eager_seconds = self._transcribed()
+        self.plan.budget.count_calls(eager_seconds, time.perf_counter() - start)
+        return gradients
+
+    def _compiled(self) -> list[Any] | None:
+        plan = self.plan
+        reach = plan.dependencies.reach(tuple(seed is not None for seed in self.seeds), self.length)
+        found = plan.compiled.backward(self.lease, self.length, self.given, self.seeds, self.needed[0])
+        if found is None:
+            return None
+        found = [grad if self.needed[n] and n in reach.inputs else None for n, grad in enumerate(found)]
+        # Idle work adds only zeros, unless it multiplies them by an infinity or a NaN.
+        if reach.has_idle_work and not all(grad.sum().isfinite() for grad in found if grad is not None):
+            return None
+        return found
+
+    def _transcribed(self) -> tuple[list[Any], float]:
+        """The gradients, and the part of the time that the plain loop's backward pass would take too."""
+        plan, create_graph, anchors = self.plan, torch.is_grad_enabled(), iter(self.anchors)
+        with torch.enable_grad():
+            kept = zip(plan.compiled.inputs(self.lease, self.length), self.needed, strict=False)
+            xs, *state = [_Attach.apply(x, next(anchors)) if wanted else x for x, wanted in kept]
+            # Each use gets a node of its own, or a weight would be counted again through the first state.
+            given = [x.view_as(x) for x in plan.as_tensors(self.given)]
+            results = plan.transcript.loop(xs, state, given)
+        start = time.perf_counter()
+        used = [n for n, seed in enumerate(self.seeds) if seed is not None and results[n].requires_grad]
+        inputs = {n: x for n, x in enumerate((xs, *state, *given)) if self.needed[n]}
+        found = torch.autograd.grad(
+            [results[n] for n in used],
+            list(inputs.values()),
+            [self.seeds[n] for n in used],
+            create_graph=create_graph,
+            allow_unused=True,
         )
-        return Attempt(
-            call, chosen, rows, spent, operations=self.operations, kernels=kernels, steps=_TRIAL_STEPS
-        )
+        by_number = dict(zip(inputs, found, strict=True))
+        return [by_number.get(n) for n in range(len(self.needed))], time.perf_counter() - start
+
+
+def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Saved-tensor hooks may hand back a copy with other strides than the kernels were compiled for."""
+    if tensor.stride() == strides:
+        return tensor
+    distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return tensor.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)

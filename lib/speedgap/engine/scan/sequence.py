@@ -1,6 +1,7 @@
 """A captured cell, compiled: the loops over time, and the whole-sequence products before and after them."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ class CompiledCell:
 
     def __init__(self, forward: Step, backward: Step | None, members: int, name: str) -> None:
         self.members, self.lock = members, threading.Lock()
-        self.kept = self.sequences(forward.slots)
+        self.kept = self.sequences(forward.slots, forward.row_widths())
         self.forward_loop = self.loop(forward.trace, forward.tracked, forward.given, name)
         self.projections = [
             self.product(piece, forward, tap.result, Role.ADD if count else Role.SET, name)
@@ -40,9 +41,14 @@ class CompiledCell:
     def _compile_backward(self, step: Step, name: str) -> None:
         self.carried, self.gradient_of, self.summed = step.carried, step.gradient_of, step.summed
         self.backward_loop = self.loop(step.trace, step.tracked, step.given, name)
-        examples = {sequence: step.slots[slot] for slot, sequence in step.gradient_of.items()}
+        examples, widths = {}, defaultdict[int, int](int)
+        for slot, sequence in step.gradient_of.items():
+            examples[sequence] = step.slots[slot]
+            widths[sequence] = max(widths[sequence], step.row_widths()[slot])
         # The last sequence gathers the gradient of xs.
-        self.gradients = self.sequences([*examples.values(), step.slots[0]])
+        self.gradients = self.sequences(
+            [*examples.values(), step.slots[0]], [*widths.values(), step.row_widths()[0]]
+        )
         pieces = [(p, tap.result) for tap in step.taps for p in tap.pieces if tap.result in step.gradient_of]
         self.to_weights = [self.product(p, step, at, Role.TO_WEIGHT, name) for p, at in pieces if p.to_weight]
         self.to_biases = [
@@ -78,6 +84,12 @@ class CompiledCell:
         ]
         kept.clear_margins(tracks, length)
         return lease, results
+
+    def inputs(self, lease: Tensor, length: int) -> list[Tensor]:
+        """Copies of `xs` and the first state, as the forward pass was given them."""
+        tracks = self.kept.tracks(lease, length)
+        state = [self.kept.read(tracks[n], n) for n in range(1, 1 + self.members)]
+        return [self.kept.read(tracks[0], 0, length), *state]
 
     def backward(
         self, lease: Tensor, length: int, given: Sequence[Any], seeds: Sequence[Any], wants_xs: bool

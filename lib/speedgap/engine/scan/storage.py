@@ -1,6 +1,7 @@
 """Where a cell's tensors are kept for every step of a sequence."""
 
 import ctypes
+import itertools
 import weakref
 from collections.abc import Sequence
 
@@ -26,17 +27,21 @@ def as_matrix(memory: Tensor, start: int, rows: int, width: int, dtype: torch.dt
 class Sequences:
     """Places for one tensor a step, of each kind, in one block of memory that is reused once it is let go."""
 
-    def __init__(self, examples: Sequence[Tensor]) -> None:
+    def __init__(self, examples: Sequence[Tensor], row_widths: Sequence[int]) -> None:
+        """Whole-sequence products see each sequence as rows, of at most its `row_widths` elements."""
         self.examples, self.spare = [x.detach() for x in examples], list[np.ndarray]()
         self.steps = [x.nbytes for x in examples]
-        # Room for a last state, or for rows that fill up a pass, however wide a product takes them to be.
-        self.margins = [x.nbytes + ROWS * x.itemsize * (x.shape or (1,))[-1] for x in examples]
+        # Room for a last state, or for the rows that fill up a product's last pass.
+        self.margins = [
+            max(x.nbytes, ROWS * width * x.itemsize) for x, width in zip(examples, row_widths, strict=True)
+        ]
+
+    def sizes(self, length: int) -> list[int]:
+        return [length * step + margin for step, margin in zip(self.steps, self.margins, strict=True)]
 
     def offsets(self, length: int) -> list[int]:
-        ends = [0]
-        for step, margin in zip(self.steps, self.margins, strict=True):
-            ends.append(ends[-1] + -(-(length * step + margin) // _SPACING) * _SPACING)
-        return ends
+        """Where each sequence starts in a lease, and then where the lease ends."""
+        return [0, *itertools.accumulate(size + -size % _SPACING for size in self.sizes(length))]
 
     def lease(self, length: int) -> Tensor:
         """Fresh memory would cost a page fault for every 4 KiB, on every call."""

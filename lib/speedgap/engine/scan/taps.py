@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from speedgap.engine.capture.heap import Heap
 from speedgap.engine.capture.tensors import Tensors
-from speedgap.engine.trace import Block, Geometry
+from speedgap.engine.scan.transcript import Transcriber
+from speedgap.engine.trace import Block, Geometry, Unsupported
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Tap:
     result: int
     pieces: list[Piece]
     bias: Block | None  # if gradients flow there
+
+
+def _product(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    return rows @ matrix if bias is None else rows @ matrix + bias
 
 
 class _Recalled(torch.autograd.Function):
@@ -60,6 +65,16 @@ class CellTensors(Tensors):
         self.blocks = [self.recorder.add_input(slot, "") for slot in slots]
         self.taps: list[Tap] = []
         self.joined: dict[int, tuple[list[Tensor], list[int]]] = {}
+        self.transcriber = Transcriber(self.recorder)
+
+    def get(self, tensor: Tensor, name: str) -> Any:
+        return tensor.detach() if name == "data" else super().get(tensor, name)
+
+    def set(self, tensor: Tensor, name: str, value: Any) -> None:
+        raise Unsupported(f"it sets a tensor's {name}")
+
+    def differentiate(self, *_: Any) -> Any:
+        raise Unsupported("it computes gradients itself")
 
     def add_slot(self, value: Tensor) -> int:
         self.slots.append(value)
@@ -69,6 +84,8 @@ class CellTensors(Tensors):
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
         if name in _STOCK_CELLS:
             return _STOCK_CELLS[name](self, *self.host.fix(list(args)))
+        if name == "detach_":
+            raise Unsupported("it detaches a tensor in place; use detach")
         product: Any = None
         if name == "linear":
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
@@ -83,7 +100,8 @@ class CellTensors(Tensors):
         result = super().call(function, args, kwargs, name)
         if name in ("cat", "concat", "concatenate", "hstack"):
             parts = [result, *self.host.fix(args[0] if args else kwargs["tensors"])]
-            if all(part.shape[:-1] == result.shape[:-1] and part.dtype == result.dtype for part in parts):
+            alike = all(part.shape[:-1] == result.shape[:-1] and part.dtype == result.dtype for part in parts)
+            if alike and result.requires_grad == any(part.requires_grad for part in parts[1:]):
                 self.joined[id(result)] = parts, self.versions(parts)
         return result
 
@@ -104,35 +122,44 @@ class CellTensors(Tensors):
         return bool(fits) and block not in self.blocks
 
     def tapped(self, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        with self.transcriber.muted():
+            result = self._tap(rows, matrix, bias)
+        self.transcriber.note(_product, (rows, matrix, bias), {}, result)
+        return result
+
+    def _parts_of(self, rows: Tensor) -> list[Tensor]:
+        """What `rows` was concatenated from, if nothing has changed since."""
         (_, *parts), versions = self.joined.get(id(rows), ([rows, rows], []))
-        if versions != self.versions([rows, *parts]) or sum(part.shape[-1] for part in parts) != len(matrix):
-            parts = [rows]
-        pieces, recurrent = [], []
+        whole = sum(part.shape[-1] for part in parts) == rows.shape[-1]
+        return parts if whole and versions == self.versions([rows, *parts]) else [rows]
+
+    def _tap(self, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        parts, flows = self._parts_of(rows), torch.is_grad_enabled()
         with self.recorder.paused(), torch.no_grad():
-            value = (rows @ matrix if bias is None else rows @ matrix + bias).contiguous()
-        flows = torch.is_grad_enabled()
+            value = _product(rows, matrix, bias).contiguous()
+        pieces, recurrent = [], []
         for part, share in zip(parts, matrix.split([part.shape[-1] for part in parts]), strict=True):
             source, weight = self.slot_of(part), self.recorder.view(share)
-            facts = (
-                weight.block,
-                weight.geometry,
-                flows and matrix.requires_grad,
-                flows and part.requires_grad,
-            )
-            pieces.append(Piece(source, source == 0, *facts))
-            recurrent += [(part, share.detach())] * (source != 0)
-        trained = (
-            self.recorder.inputs[id(bias)] if flows and bias is not None and bias.requires_grad else None
-        )
-        self.taps.append(Tap(self.add_slot(value.requires_grad_(self.backward)), pieces, trained))
+            to_weight, to_source = flows and matrix.requires_grad, flows and part.requires_grad
+            pieces.append(Piece(source, source == 0, weight.block, weight.geometry, to_weight, to_source))
+            if source != 0:
+                recurrent.append((part, share.detach()))
+        trains_bias = flows and bias is not None and bias.requires_grad
+        slot = self.add_slot(value.requires_grad_(self.backward))
+        self.taps.append(Tap(slot, pieces, self.recorder.inputs[id(bias)] if trains_bias else None))
+        needs_gradient = flows and (rows.requires_grad or matrix.requires_grad or trains_bias)
         if self.backward:
-            return _Recalled.apply(value, [share for _, share in recurrent], *(part for part, _ in recurrent))
+            shares, sources = [share for _, share in recurrent], [part for part, _ in recurrent]
+            return _Recalled.apply(value if needs_gradient else value.detach(), shares, *sources)
         with torch.no_grad():
-            terms = [part @ share for part, share in recurrent] + [value] * (len(recurrent) < len(pieces))
-            total = sum(terms[1:] if bias is None else [*terms[1:], bias], terms[0])
+            terms = [part @ share for part, share in recurrent]
+            if len(recurrent) < len(pieces):  # the hoisted products are in the slot already
+                terms.append(value)
+            if bias is not None:
+                terms.append(bias)
+            total = sum(terms[1:], terms[0])
             if total is not value:
                 value.copy_(total)
-        needs_gradient = flows and (rows.requires_grad or matrix.requires_grad or bool(trained))
         return total.clone().requires_grad_(needs_gradient).clone()
 
     def slot_of(self, part: Tensor) -> int:
