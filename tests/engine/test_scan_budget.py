@@ -1,4 +1,4 @@
-"""When `scan` compiles and when it leaves a cell alone, by a clock that only the cell and the compiler move."""
+"""When `scan` compiles and when it leaves a cell alone, by a clock that the tests move."""
 
 import types
 
