@@ -93,6 +93,23 @@ def original(x):
 RANDOM_FIXES = """
 fixes = {"verified": lambda x: x + torch.rand(4, 40), "wrong order": lambda x: x + torch.rand(40, 4).T}
 """
+OBJECTS = """
+import collections, types
+import numpy as np
+def setup():
+    return collections.deque(maxlen=4), np.arange(5.0)
+def original(recent, x, keep=float, label="a"):
+    recent.append(keep(x.sum()))
+    return types.SimpleNamespace(mean=x.mean(), labels={label, "b"})
+"""
+OBJECTS_FIXES = """
+fixes = {
+    "verified": lambda *given: original(*given, keep=np.array),
+    "wrong log": lambda *given: original(*given, keep=np.sqrt),
+    "wrong label": lambda *given: original(*given, label="c"),
+}
+"""
+ALL_NAN = NO_PRODUCT.replace("torch.rand(30)", "torch.full([30], torch.nan)")
 UNSEEDED = NUMPY.replace("np.random.randn(20, 3)", "np.random.default_rng().normal(size=(20, 3))")
 MADE_OUTSIDE = TRAINING + "shared = setup()\ndef setup():\n    return shared"
 
@@ -135,10 +152,23 @@ def run(tmp_path, monkeypatch):
         (NUMPY, NUMPY_FIXES, "cprofile", "largest share"),
         (PLAIN, "fixes = {}", "cprofile", "No change"),
         (RANDOM, RANDOM_FIXES, "torch", "draws random numbers"),
+        (OBJECTS, OBJECTS_FIXES, "cprofile", "differ from the original's"),
+        (ALL_NAN, "fixes = {'unchecked': original}", "torch", "no numbers to compare"),
         (UNSEEDED, "fixes = {'unchecked': original}", "cprofile", "No fix was checked"),
         (MADE_OUTSIDE, "fixes = {'unchecked': original}", "torch", "No fix was checked"),
     ],
-    ids=["training", "gradients", "no product", "NumPy", "plain", "random", "unseeded", "made outside"],
+    ids=[
+        "training",
+        "gradients",
+        "no product",
+        "NumPy",
+        "plain",
+        "random",
+        "objects",
+        "NaN",
+        "unseeded",
+        "made outside",
+    ],
 )
 def test_each_fix_gets_the_verdict_that_it_is_named_for(run, code, fixes, tool, said):
     record = run(code, fixes)

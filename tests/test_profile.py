@@ -5,6 +5,7 @@ import pstats
 import re
 import signal
 import sys
+import threading
 import time
 
 import psutil
@@ -30,6 +31,9 @@ def forward():
 
 def calls_of(result, name):
     return next(row.calls for row in result.rows if row.name == name)
+
+
+TENSORFLOW = pytest.param("tensorflow", marks=pytest.mark.slow)  # importing it takes seconds
 
 
 def interrupt():
@@ -96,6 +100,7 @@ def test_torch_profiler(forward):
     assert json.loads(result.path.read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", [False, True])
 def test_tensorflow_profiler_names_operations(graph):
     tf = pytest.importorskip("tensorflow")
@@ -109,7 +114,7 @@ def test_tensorflow_profiler_names_operations(graph):
     assert json.loads(result.path.read_text())["traceEvents"]
 
 
-@pytest.mark.parametrize("tool", ["cprofile", "torch", "tensorflow"])
+@pytest.mark.parametrize("tool", ["cprofile", "torch", TENSORFLOW])
 def test_a_failing_call_leaves_the_profiler_usable(tool):
     pytest.importorskip("tensorflow" if tool == "tensorflow" else "torch")
     remaining = iter(range(2))
@@ -165,7 +170,7 @@ def test_snakeviz_is_one_page_that_needs_no_server(forward, tmp_path):
     assert not [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
 
 
-@pytest.mark.parametrize("tool", ["cprofile", "torch", pytest.param("tensorflow", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tool", ["cprofile", "torch", TENSORFLOW])
 def test_an_interrupt_in_any_call_leaves_the_profiler_usable(tool, forward):
     pytest.importorskip("tensorflow" if tool == "tensorflow" else "torch")
     made = []
@@ -188,7 +193,7 @@ def test_an_interrupt_waits_for_the_profiler_to_start_or_stop(moment, forward, m
     assert calls_of(profile(forward, "torch", calls=1), "aten::addmm") == 2
 
 
-@pytest.mark.parametrize("tool", ["torch", "tensorflow"])
+@pytest.mark.parametrize("tool", ["torch", TENSORFLOW])
 def test_a_trace_past_the_limit_is_refused(tool, monkeypatch):
     x = pytest.importorskip(tool).ones((2,))
     monkeypatch.setattr(run, "MOST_OPERATIONS", 50)
@@ -214,3 +219,29 @@ def test_a_gpus_kernels_launches_and_idle_time():
 def test_unknown_tool():
     with pytest.raises(ValueError, match=r"choose from .*cprofile"):
         profile(int, "perf")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0.05, 0.4, 0.9])
+def test_stopping_a_kernels_first_profile_leaves_it_usable(delay):
+    """The first one imports much of PyTorch, so these delays land in different places."""
+    manager, client = pytest.importorskip("jupyter_client.manager").start_new_kernel()
+    profiling = "speedgap.profile(lambda: x @ x, 'torch', seconds=0.05)"
+
+    def on_output(message):
+        if message["msg_type"] == "stream" and "started" in message["content"]["text"]:
+            threading.Timer(delay, manager.interrupt_kernel).start()
+
+    def run(cell):
+        return client.execute_interactive(cell, output_hook=on_output, stop_on_error=False, timeout=120)[
+            "content"
+        ]
+
+    try:
+        run("import torch, speedgap\nspeedgap.profile\nx = torch.ones(4, 4)")
+        assert run(f"print('started', flush=True)\nwhile True: {profiling}")["ename"] == "KeyboardInterrupt"
+        reply = run(f"assert {profiling}.share('aten::mm')\ntorch.optim.Adam([x]).step()")
+        assert reply["status"] == "ok", reply
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -1,22 +1,23 @@
 """A user's own code in a `Study`, as `speedgap new` lays it out. Each use of it starts afresh."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
-from numbers import Number
 from typing import Any
 
 import numpy as np
-import torch
 
 from speedgap import frameworks
-from speedgap.checks.equality import check_equal
+from speedgap.checks.equality import Limits, check_values
+from speedgap.checks.snapshots import snapshot
 from speedgap.checks.work import Work, watch
 from speedgap.display import as_markdown, listed
 from speedgap.profilers.results import Profile
 from speedgap.profilers.run import MOST_OPERATIONS
 from speedgap.profilers.spans import OUTSIDE
+from speedgap.report.contents import contents, copied
 from speedgap.report.showing import say
 from speedgap.report.study import Study
 from speedgap.timing.results import Comparison
@@ -25,7 +26,6 @@ from speedgap.timing.variant import Entry, FreshProcess, Variant
 ORIGINAL = "original"
 # Enough for a fix that forgets `zero_grad`, or an optimizer's momentum, to show.
 _CHECKED_CALLS = 3
-_DEEPEST_ATTRIBUTE = 4
 _UNREPEATABLE = (
     "**No fix was checked**, because the original gives other results each time that it starts afresh. "
     "Make everything that it changes inside `setup`, and give each random generator a seed."
@@ -42,12 +42,13 @@ class OwnCode:
     def __init__(self, study: Study, setup: Callable[[], object], original: Callable[..., object]) -> None:
         self.study, self.setup, self.original = study, setup, original
         arguments = self._arguments(setup)
-        before = _copied(self._contents(arguments))
+        before = copied(self._contents(arguments))
         result = _bound(original, arguments)()
-        after = _copied(self._contents(arguments))
+        after = copied(self._contents(arguments))
         # Only these are checked, so that a fix is free to keep its inputs in another form.
         self._changed = [path for path in after if _differs(after[path], before.get(path))]
-        self._first = result, [after[path] for path in self._changed]
+        self._first = copied(contents({"result": result})), {path: after[path] for path in self._changed}
+        self._returns_objects = not _can_be_compared(result)
         self._is_repeatable = self._repeats(study.seed)
         self._work: Work | None = None
         self._profile: Profile | None = None
@@ -57,27 +58,26 @@ class OwnCode:
     ) -> Variant:
         """`function` on fresh arguments, from its own `setup` if given. `options` are a `Variant`'s."""
         arguments = self._arguments(setup or self.setup)
+        call = _bound(function, arguments)
 
         def state() -> dict[str, object]:
-            contents = self._contents(arguments)
-            return {path: contents.get(path) for path in self._changed}
+            found = self._contents(arguments)
+            return {path: found.get(path) for path in self._changed}
 
-        return Variant(_bound(function, arguments), **{"state": state if self._changed else None} | options)
+        if self._changed:
+            options.setdefault("state", state)
+        if self._returns_objects:
+            options.setdefault("checked_call", lambda: contents({"returned": call()}))
+        return Variant(call, **options)
 
     def count(self) -> None:
         self._work = self.study.count({ORIGINAL: self.version(self.original).call})[ORIGINAL]
 
     def profile(self) -> None:
-        """With PyTorch's profiler if it makes PyTorch operations, and not too many, or else with cProfile."""
-        call, operations = self.version(self.original).call, 0
-
-        def count(_: object) -> None:
-            nonlocal operations
-            operations += 1
-
-        with watch("torch", count):
-            call()
-        tool = "torch" if 0 < operations < MOST_OPERATIONS else "cprofile"
+        """With the profiler of the framework that it uses, or with cProfile if none can trace it."""
+        call = self.version(self.original).call
+        busiest = _operations(call).most_common(1)
+        tool = next((name for name, count in busiest if count < MOST_OPERATIONS), "cprofile")
         self._profile = self.study.profile("profile", call, tool)
 
     def compare(self, fixes: Mapping[str, Callable[..., object] | Entry]) -> Comparison:
@@ -107,27 +107,17 @@ class OwnCode:
         return made if isinstance(made, tuple) else () if made is None else (made,)
 
     def _contents(self, arguments: tuple[object, ...]) -> dict[str, object]:
-        """Every number and array in the arguments, by a name such as `model.fc.weight`."""
         names = dict(enumerate(inspect.signature(self.original).parameters))
-        found = dict(
-            entry
-            for n, value in enumerate(arguments)
-            for entry in _walk(value, names.get(n, f"argument {n}"))
-        )
-        # Once an optimizer has used the gradients, it does not matter whether a fix leaves them behind.
-        is_training = any(isinstance(value, torch.optim.Optimizer) for value in found.values())
-        tensors = {path: x for path, x in found.items() if not isinstance(x, torch.optim.Optimizer)}
-        leaves = {path: x for path, x in tensors.items() if isinstance(x, torch.Tensor) and x.is_leaf}
-        return tensors | {f"{path}.grad": x.grad for path, x in leaves.items() if not is_training}
+        return contents({names.get(n, f"argument {n + 1}"): value for n, value in enumerate(arguments)})
 
     def _repeats(self, seed: int) -> bool:
         """Whether a fresh original's first call, with this seed, does what it did before."""
         again = self.version(self.original)
         frameworks.seed_generators(seed)
-        result = again.call()
+        result = contents({"result": again.call()})
         state: Any = again.state() if again.state else {}
         try:
-            check_equal((result, list(state.values())), self._first)
+            check_values(snapshot((copied(result), copied(state))), snapshot(self._first), Limits())
         except AssertionError:
             return False
         return True
@@ -136,7 +126,7 @@ class OwnCode:
         if not (profile := self._profile):
             return ""
         top = profile.rows[0]
-        place = "Python, between PyTorch's operations" if top.name == OUTSIDE else top.name
+        place = "Python, between the operations" if top.name == OUTSIDE else top.name
         repeats = f", which runs {top.calls:,.0f} times" if top.calls >= 2 else ""
         share = top.self_seconds / profile.self_seconds
         found = f"The largest share of the time, {share:.0%}, is in {place}{repeats}"
@@ -155,7 +145,9 @@ class OwnCode:
         if not self._is_repeatable:
             doubts.append(_UNREPEATABLE)
         elif unchecked := named("unchecked"):
-            doubts.append(f"There was nothing to check in {unchecked}: have each version return its result.")
+            doubts.append(
+                f"**Nothing shows that {unchecked} can be trusted**: there were no numbers to compare."
+            )
         if wrong := named("wrong"):
             doubts.append(f"The results of {wrong} differ from the original's, so that is no fix.")
             doubts += [] if self._repeats(self.study.seed + 1) else [_RANDOM]
@@ -172,29 +164,23 @@ def _bound(function: Callable[..., object], arguments: tuple[object, ...]) -> Ca
     return partial(function, *arguments)
 
 
-def _walk(value: object, path: str, depth: int = 0) -> Iterator[tuple[str, object]]:
-    parts: Mapping[Any, object] = {}
-    if isinstance(value, Number | np.ndarray | torch.Tensor | torch.optim.Optimizer):
-        yield path, value
-    elif isinstance(value, torch.nn.Module):
-        # `torch.compile` renames a module's weights.
-        parts = {name.replace("_orig_mod.", ""): x for name, x in value.state_dict(keep_vars=True).items()}
-    elif isinstance(value, list | tuple):
-        if value and all(isinstance(item, Number) for item in value):
-            yield path, np.array(value)
-        else:
-            parts = dict(enumerate(value))
-    elif isinstance(value, Mapping):
-        parts = value
-    elif not inspect.ismodule(value):
-        parts = {name: x for name, x in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
-    for name, part in parts.items() if depth < _DEEPEST_ATTRIBUTE else ():
-        yield from _walk(part, f"{path}.{name}", depth + 1)
-
-
-def _copied(contents: Mapping[str, object]) -> dict[str, np.ndarray]:
-    return {path: frameworks.to_numpy(value) for path, value in contents.items() if value is not None}
+def _can_be_compared(result: object) -> bool:
+    try:
+        snapshot(result)
+    except TypeError:
+        return False
+    return True
 
 
 def _differs(now: np.ndarray, before: np.ndarray | None) -> bool:
     return before is None or now.tobytes() != before.tobytes()
+
+
+def _operations(call: Callable[[], object]) -> Counter[str]:
+    """How many each framework with a profiler makes."""
+    counts: Counter[str] = Counter()
+    with ExitStack() as watchers:
+        for name in filter(frameworks.loaded, ("torch", "tensorflow")):
+            watchers.enter_context(watch(name, lambda _, name=name: counts.update([name])))  # type: ignore[misc]
+        call()
+    return counts
