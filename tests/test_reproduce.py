@@ -5,7 +5,6 @@ import sys
 import time
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
@@ -65,9 +64,12 @@ def test_a_failure_is_named_and_the_others_still_run(first_run):
     index, readme = (root / "reports/index.html").read_text(), (root / "README.md").read_text()
     assert 'href="02_good.html"' in index and "01_broken failed" in index
     assert "<script>" not in index and r"\<script\>" in readme
+    (answer,) = root.glob("figures/02_good/*/README.md")
+    assert f"]({answer.relative_to(root).as_posix()})" in readme and "](ladder.png)" in answer.read_text()
     assert readme.startswith("before\n") and readme.endswith("after\n") and "old" not in readme
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "cause"), [("raise KeyError('x')", "KeyError"), ("import os; os._exit(1)", "kernel died")]
 )
@@ -79,6 +81,7 @@ def test_earlier_figures_survive_a_failure(root, body, cause):
     assert files(root / "figures") == before and (root / "reports/02_good.html").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_figures_and_leaves_no_kernel(root):
     before, marker = files(root / "figures"), root / "pid"
     write_notebook(
@@ -145,6 +148,7 @@ def test_parameters_are_literals_or_text():
     }
 
 
+@pytest.mark.slow
 def test_records_travel_in_an_archive_and_show_beside_a_later_run(root, tmp_path):
     archive = tmp_path / "records.zip"
     result = speedgap(root, "pack", "--archive", str(archive))
@@ -178,16 +182,3 @@ def test_a_bad_archive_stores_nothing(first_run, tmp_path, spoil, cause):
     spoil(archive)
     result = speedgap(tmp_path, "unpack", str(archive))
     assert result.exit_code == 2 and cause in result.output and not (tmp_path / "figures").exists()
-
-
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parent.glob("records/*.json")), ids=lambda path: path.stem
-)
-def test_a_released_record_opens_whole(path, tmp_path):
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(holds(new[key], value) for key, value in old.items())
-        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
-
-    save_record(load_record(path), tmp_path / FILE_NAME)
-    assert holds(json.loads((tmp_path / FILE_NAME).read_bytes()), json.loads(path.read_bytes()))

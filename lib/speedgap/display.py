@@ -47,7 +47,7 @@ def listed(items: Iterable[str]) -> str:
 def as_markdown(text: str) -> str:
     """Text on one line, which Markdown shows as it is."""
     return re.sub(
-        r"([|<>\[\]*`\\$]|\b_|_\b|__)", lambda m: "".join(f"\\{c}" for c in m[0]), " ".join(text.split())
+        r"([|<>\[\]*`\\$]|__+|\b_|_\b)", lambda m: "".join(f"\\{c}" for c in m[0]), " ".join(text.split())
     )
 
 

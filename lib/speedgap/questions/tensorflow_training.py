@@ -70,3 +70,32 @@ def training(
 
     call = partial(in_mode(step, mode), *(tf.constant(to_numpy(part)) for part in inputs))
     return Variant(call, state=lambda: adam_state(weights, optimizer), framework="TensorFlow")
+
+
+def training_in_slices(
+    loss: Callable[..., Any],
+    initial: Mapping[str, np.ndarray],
+    learning_rate: float,
+    slices: Sequence[Any],
+    mode: Mode,
+) -> Variant:
+    """`training`, for a loss that is a sum over `slices`, whose gradients are added up one by one."""
+    weights, parts = variables(initial), [tf.constant(to_numpy(part)) for part in slices]
+    optimizer = Adam(weights, learning_rate)
+    zeros = tf.zeros(()), {name: tf.zeros_like(weight) for name, weight in weights.items()}
+
+    def add(total: Any, sums: Weights, part: Any) -> tuple[Any, Weights]:
+        with tf.GradientTape() as tape:
+            value = loss(weights, part)
+        return total + value, tf.nest.map_structure(tf.add, sums, tape.gradient(value, weights))
+
+    add_slice, update = in_mode(add, mode), in_mode(optimizer.apply, mode)
+
+    def step() -> Any:
+        total, sums = zeros
+        for part in parts:
+            total, sums = add_slice(total, sums, part)
+        update(sums)
+        return total
+
+    return Variant(step, state=lambda: adam_state(weights, optimizer), framework="TensorFlow")

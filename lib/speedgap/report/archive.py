@@ -14,9 +14,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from speedgap.files import write_atomically
-from speedgap.report.execution import NotebookFailed, _cells, execute_as_script, uses_magics
+from speedgap.report.execution import NotebookFailed, cells_of, execute_as_script, uses_magics
 from speedgap.report.records import FILE_NAME, Record, load_record, parse_record
-from speedgap.report.reproduce import _HARDWARE_PARAMETERS, Project
+from speedgap.report.reproduce import HARDWARE_PARAMETERS, Project
 
 _MOST_BYTES = 2**27
 _ENCRYPTED = 1  # a bit of a zip member's flags
@@ -31,7 +31,7 @@ def pack_records(
     if archive.exists():
         raise ValueError(f"{archive} exists already: move it, or name another with --archive")
     failures, content = {}, io.BytesIO()
-    suffix = ".json" if parameters.keys() <= _HARDWARE_PARAMETERS else _CUSTOM_SUFFIX
+    suffix = ".json" if parameters.keys() <= HARDWARE_PARAMETERS else _CUSTOM_SUFFIX
     for notebook in project.notebooks(prefix, parameters):
         if uses_magics(notebook):
             project.tell(f"{notebook.stem} is skipped: its magics need Jupyter")
@@ -122,7 +122,7 @@ def _has_other_parameters(project: Project, record: Record) -> bool:
     defaults = _defaults(project.root / "notebooks" / f"{record.name}.ipynb")
 
     def departs_from(usual: Mapping[str, Any]) -> bool:
-        shared = (usual.keys() & record.parameters.keys()) - _HARDWARE_PARAMETERS
+        shared = (usual.keys() & record.parameters.keys()) - HARDWARE_PARAMETERS
         return any(to_jsonable_python(usual[name]) != record.parameters[name] for name in shared)
 
     return departs_from(published | defaults) and (not published or departs_from(published))
@@ -132,7 +132,7 @@ def _defaults(notebook: Path) -> dict[str, Any]:
     """The plain values in its parameters cell."""
     defaults = {}
     with suppress(OSError, SyntaxError, NotebookFailed):
-        cells = [cell for cell in _cells(notebook) if "parameters" in cell["metadata"].get("tags", ())]
+        cells = [cell for cell in cells_of(notebook) if "parameters" in cell["metadata"].get("tags", ())]
         for statement in ast.parse("\n".join("".join(cell["source"]) for cell in cells)).body:
             match statement:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(

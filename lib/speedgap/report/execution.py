@@ -38,7 +38,7 @@ def parse_parameters(assignments: Sequence[str]) -> dict[str, Any]:
 def parameter_names(notebook: Path) -> set[str]:
     return {
         line.partition("=")[0].partition(":")[0].strip()
-        for cell in _cells(notebook)
+        for cell in cells_of(notebook)
         if "parameters" in cell["metadata"].get("tags", ())
         for line in "".join(cell["source"]).splitlines()
         if "=" in line.partition("#")[0]
@@ -46,11 +46,11 @@ def parameter_names(notebook: Path) -> set[str]:
 
 
 def uses_magics(notebook: Path) -> bool:
-    sources = ("".join(cell["source"]) for cell in _cells(notebook) if cell["cell_type"] == "code")
+    sources = ("".join(cell["source"]) for cell in cells_of(notebook) if cell["cell_type"] == "code")
     return any(re.search(r"^[%!]", source, re.MULTILINE) for source in sources)
 
 
-def _cells(notebook: Path) -> list[dict[str, Any]]:
+def cells_of(notebook: Path) -> list[dict[str, Any]]:
     try:
         return json.loads(notebook.read_bytes())["cells"]
     except (ValueError, KeyError, TypeError) as error:
@@ -60,7 +60,7 @@ def _cells(notebook: Path) -> list[dict[str, Any]]:
 def execute(notebook: Path, parameters: Mapping[str, Any], folder: Path, cwd: Path) -> Path:
     """Run `notebook` with its results going to `folder`, and return the executed copy."""
     executed = folder / notebook.name
-    _cells(notebook)
+    cells_of(notebook)
     # papermill reads only plain UTF-8, and some editors add a byte-order mark.
     executed.write_text(notebook.read_text(encoding="utf-8-sig"), encoding="utf-8")
     command = [sys.executable, "-m", "speedgap.report.execution", str(executed), json.dumps(dict(parameters))]
@@ -72,7 +72,7 @@ def execute(notebook: Path, parameters: Mapping[str, Any], folder: Path, cwd: Pa
 def execute_as_script(notebook: Path, parameters: Mapping[str, Any], folder: Path, cwd: Path) -> None:
     """Run its code cells in plain Python. They go into a file, where `accelerate` can read them."""
     cells = []
-    for cell in (cell for cell in _cells(notebook) if cell["cell_type"] == "code"):
+    for cell in (cell for cell in cells_of(notebook) if cell["cell_type"] == "code"):
         cells.append("".join(cell["source"]))
         if "parameters" in cell["metadata"].get("tags", ()):
             cells += [f"{name} = {value!r}" for name, value in parameters.items()]
@@ -105,7 +105,7 @@ def _run(command: list[str], folder: Path, cwd: Path, **streams: Any) -> int:
 
 def _failure(executed: Path, status: int) -> str:
     added_by_papermill = {"injected-parameters", "papermill-error-cell-tag"}
-    cells = [c for c in _cells(executed) if not added_by_papermill & set(c["metadata"].get("tags", ()))]
+    cells = [c for c in cells_of(executed) if not added_by_papermill & set(c["metadata"].get("tags", ()))]
     started = [cell for cell in cells if cell["metadata"].get("papermill", {}).get("start_time")]
     if not started:
         return f"papermill stopped with status {status} before the first cell"

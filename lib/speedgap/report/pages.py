@@ -1,6 +1,7 @@
 """Self-contained HTML pages: a notebook's report, and the index of them all."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from speedgap.report.document import Part
 from speedgap.report.figures import figures_of
 from speedgap.report.records import FILE_NAME, Record, by_machine
 from speedgap.report.summary import COLUMNS, WHAT_ACCELERATE_IS, summary
+
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=[mµn]?s\b)")
 
 
 def _data_url(content: bytes, kind: str = "image/png") -> str:
@@ -48,6 +51,9 @@ def notebook_page(parts: Sequence[Part], record: Record, notebooks: Path, index:
     # The reader meets the question and its answer first, and then the list of what else there is.
     if sections := page.select("main h2")[:2]:
         sections[-1].insert_before(page.select("nav")[0])
+    for text in page.find_all(string=_BEFORE_A_UNIT):
+        if not text.find_parent(["pre", "code", "style", "script"]):
+            text.replace_with(_BEFORE_A_UNIT.sub("\N{NO-BREAK SPACE}", text))
     return str(page).encode()
 
 

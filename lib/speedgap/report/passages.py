@@ -52,10 +52,13 @@ class Vocabulary:
 
     def faster(self, name: str, other: str) -> bool:
         ratio = self._ratio(name, other)
-        return bool(ratio and ratio.faster and self._seconds(name) < self._seconds(other))
+        return bool(ratio and ratio.faster)
 
     def fastest(self, *names: str) -> str:
         return min(filter(self.has, names), key=self._seconds, default="")
+
+    def framework(self, name: str) -> str:
+        return self._found[name][1].framework if self.has(name) else name
 
     def against(self, name: str, other: str, other_in_words: str = "") -> str:
         """Follows "is": 2.6 times faster than PyTorch (230 ms against 606 ms)."""
@@ -69,10 +72,10 @@ class Vocabulary:
         """Follows "a step": falls from 13.2 s to 606 ms, 22 times faster."""
         if not (ratio := self._ratio(after, before)):
             return "could not be timed, or gave other results, in this run"
-        words, joint = prose.relation(ratio, self._seconds(after), self._seconds(before))
-        if joint != "than":
+        words, _ = prose.relation(ratio, self._seconds(after), self._seconds(before))
+        if ratio.tie:
             return f"does not clearly change ({self.time(before)} before, {self.time(after)} after)"
-        verb = "falls" if self.faster(after, before) else "rises"
+        verb = "falls" if ratio.faster else "rises"
         return f"{verb} from {self.time(before)} to {self.time(after)}, {words}"
 
     def part(self, name: str, *whole: str) -> float:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from speedgap.frameworks import loaded
 from speedgap.optional import install_command
+from speedgap.timing.machine import Machine
 
 _MODULES = {
     "TensorFlow": ("tensorflow",),
@@ -35,8 +36,22 @@ def _native_banners_hidden() -> Iterator[None]:
         os.close(original)
 
 
-def load_peer(peer: str, device: str) -> str | None:
-    """Returns why it cannot take part, if so."""
+def _find_lua_torch(device: str, machine: Machine) -> str | None:
+    from speedgap.questions.lstm import lua_twin
+
+    if device != "cpu":
+        return "is measured on the CPU only"
+    try:
+        machine.versions["Lua Torch"], machine.blas["Lua Torch"] = lua_twin.installation()
+    except lua_twin.LuaTorchError as error:
+        return str(error)
+    return None
+
+
+def load_peer(peer: str, device: str, machine: Machine) -> str | None:
+    """Returns why it cannot take part, if so. Lua Torch adds its version to `machine`."""
+    if peer == "Lua Torch":
+        return _find_lua_torch(device, machine)
     modules = _MODULES[peer]
     try:
         with _native_banners_hidden():

@@ -4,7 +4,8 @@ import inspect
 import textwrap
 from typing import Any
 
-from speedgap.display import duration, quotient
+from speedgap.display import as_markdown, duration, quotient
+from speedgap.engine.explanation import EAGER, Explanation
 from speedgap.report.records import Sweep
 from speedgap.timing.results import Comparison, Timing
 from speedgap.timing.statistics import Ratio
@@ -16,12 +17,11 @@ _ALIKE = 1.1
 
 def relation(ratio: Ratio, seconds: float, other_seconds: float) -> tuple[str, str]:
     """How one time stands to another, as ("2.6 times faster", "than") or ("about as fast", "as")."""
-    if ratio.faster and seconds < other_seconds:
-        return f"{quotient(other_seconds, seconds)} times faster", "than"
-    if ratio.slower and seconds > other_seconds:
-        return f"{quotient(seconds, other_seconds)} times slower", "than"
+    if not ratio.tie:
+        times = quotient(max(seconds, other_seconds), min(seconds, other_seconds))
+        return f"{'roughly ' * ratio.rough}{times} times {'faster' if ratio.faster else 'slower'}", "than"
     alike = 1 / _ALIKE < seconds / other_seconds < _ALIKE
-    return ("about as fast", "as") if alike else ("not clearly different", "from")
+    return ("about as fast", "as") if alike else ("not clearly faster or slower", "than")
 
 
 def versus(comparison: Comparison, name: str, over: str | None = None) -> str:
@@ -53,10 +53,9 @@ def _gains(ladder: Comparison, timing: Timing, over: Timing) -> bool:
 
 def best_fix(ladder: Comparison, *, stock: bool = True) -> Timing:
     """The fastest variant that keeps the results, with PyTorch alone or by any means. Never a tie."""
-    baseline, allowed = ladder.timings[0], (HOME,) if stock else (HOME, OURS)
-    fixes = [t for t in ladder.ranking() if t.framework in allowed and _gains(ladder, t, baseline)]
-    worthwhile = (t for t in fixes if below(ladder, t) not in fixes or _gains(ladder, t, below(ladder, t)))
-    return next(worthwhile, baseline)
+    allowed = (HOME,) if stock else (HOME, OURS)
+    name = ladder.recommended([timing.name for timing in ladder.timings if timing.framework in allowed])
+    return ladder[name] if name else ladder.timings[0]
 
 
 def helpful_changes(ladder: Comparison, top: Timing) -> list[str]:
@@ -79,6 +78,16 @@ def standing(ladder: Comparison, name: str | None = None) -> str:
         return ""
     words = " ".join(relation(ratio, ladder[name].median, peer.median))
     return f"{words} {peer.name} ({duration(peer.median)})"
+
+
+def compilation(explanation: Explanation) -> str:
+    """What `accelerate` cost, or why it left the code as it was. Its own timings would compete with ours."""
+    if not explanation.attempts:
+        return "`accelerate` was not called often enough to compile anything."
+    if explanation.attempts[-1].chosen == EAGER:
+        return f"`accelerate` did not compile this. {as_markdown(explanation.attempts[-1].summary())}"
+    spent = duration(sum(attempt.seconds_spent for attempt in explanation.attempts))
+    return f"`accelerate` compiles during the first few calls. That took {spent}, on top of these times."
 
 
 def fenced(code: str) -> str:

@@ -19,7 +19,7 @@ from speedgap.report.passages import Passages
 from speedgap.report.records import FILE_NAME, Record, load_record
 
 # These are part of the hardware's name, so runs that change only them are stored like any other.
-_HARDWARE_PARAMETERS = {"device", "threads"}
+HARDWARE_PARAMETERS = {"device", "threads"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Project:
 
     def _run(self, notebook: Path, parameters: Mapping[str, Any]) -> Path:
         """Nothing outside a scratch folder changes until the notebook has finished."""
-        published = parameters.keys() <= _HARDWARE_PARAMETERS
+        published = parameters.keys() <= HARDWARE_PARAMETERS
         settings = re.sub(r"[^\w.]+", "-", " ".join(f"{k} {v}" for k, v in parameters.items()))[:120]
         home = self.reports if published else self.reports / "custom" / settings
         home.mkdir(parents=True, exist_ok=True)

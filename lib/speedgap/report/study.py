@@ -16,6 +16,7 @@ import torch
 
 from speedgap import frameworks
 from speedgap.checks.work import Work, compare_work, count_work
+from speedgap.engine.explanation import Explanation
 from speedgap.files import write_atomically
 from speedgap.profilers.results import Profile
 from speedgap.profilers.run import profile
@@ -96,7 +97,7 @@ class Study:
 
     def has(self, peer: str) -> bool:
         """Import a peer onto this study's device, or say that it is left out."""
-        if obstacle := load_peer(peer, self.device):
+        if obstacle := load_peer(peer, self.device, self.record.machine):
             self.leave_out(f"Everything that needs {peer}, which {obstacle}.")
         return not obstacle
 
@@ -121,6 +122,9 @@ class Study:
             self._waiting[name] = after, placeholder(waiting, passage=name)
         else:
             say(self.passage(name), passage=name)
+
+    def tell_compilation(self, explanation: Explanation) -> None:
+        say(prose.compilation(explanation))
 
     def finding(self, text: str) -> None:
         """Say something that only this hardware can show, and keep it for reports that are made elsewhere."""
@@ -238,6 +242,8 @@ class Study:
 
     def _compare(self, variants: Mapping[str, Entry], **options: Any) -> Comparison:
         options = {"check": True, "seed": self.seed, "seconds": self.seconds} | options
+        if "headline" in options:  # it may name a framework that this run left out
+            options["headline"] = [pair for pair in options["headline"] if variants.keys() >= set(pair)]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BusyMachineWarning)  # its table and figure say so
             result = compare(variants, threads=self.threads, **options)

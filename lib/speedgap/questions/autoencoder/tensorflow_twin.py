@@ -7,7 +7,7 @@ import torch
 
 from speedgap.frameworks import to_numpy
 from speedgap.questions.autoencoder import LEARNING_RATE, Autoencoder, reconstruct
-from speedgap.questions.tensorflow_training import Mode, training, variables
+from speedgap.questions.tensorflow_training import Mode, training, training_in_slices, variables
 from speedgap.questions.weights import Weights, twin_weights
 from speedgap.timing.variant import Variant
 
@@ -26,9 +26,14 @@ def loss(weights: Weights, images: tf.Tensor, stride: int) -> tf.Tensor:
     return 0.5 * tf.reduce_sum(tf.square(network(weights, images, stride) - images))
 
 
-def step(model: Autoencoder, images: torch.Tensor, stride: int, mode: Mode) -> Variant:
+def step(
+    model: Autoencoder, images: torch.Tensor, stride: int, mode: Mode, at_a_time: int | None = None
+) -> Variant:
     channels_last = images.permute(0, 2, 3, 1)
-    return training(partial(loss, stride=stride), twin_weights(model), LEARNING_RATE, [channels_last], mode)
+    train, inputs = (
+        (training_in_slices, channels_last.split(at_a_time)) if at_a_time else (training, [channels_last])
+    )
+    return train(partial(loss, stride=stride), twin_weights(model), LEARNING_RATE, inputs, mode)
 
 
 def forward(model: Autoencoder, images: torch.Tensor, stride: int) -> tf.Tensor:
