@@ -3,13 +3,22 @@
 import ast
 import json
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
+from inspect import CO_COROUTINE
+from types import CodeType
 from typing import Any
 
 MARKER = "# %% speedgap cell "
 _MAGIC = re.compile(r"(\s*)(?:([\w, ]+?)\s*=\s*)?(!|%%?[a-zA-Z_]\w*|\?)\s*(.*)|(\s*)[\w.]+\?\??\s*")
 # Cell magics whose body is Python that runs once.
 _TRANSPARENT = ("%%time", "%%timeit", "%%capture", "%%prun", "%%snakeviz", "%%speedgap")
+_TIMERS, _WITH_EFFECT = ("%time", "%timeit", "%prun"), ("%cd", "%env", "%set_env", "%run")
+# A cell of one line may leave out the % of these.
+_AUTOMAGIC = re.compile(
+    r"(pip|conda|mamba|cd|env|run|time|timeit|matplotlib|load_ext|ls|cat|cp|mv|rm|mkdir) +[^\s=(\[,].*|ls|pwd"
+)
+COMPILER_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 
 def _line_as_python(line: str) -> str:
@@ -18,15 +27,12 @@ def _line_as_python(line: str) -> str:
     if not (match := _MAGIC.fullmatch(line)):
         return line
     indent, target, magic, rest = match[1] or match[5] or "", match[2], match[3], match[4]
-    if magic in ("%time", "%timeit", "%prun"):
+    if magic in _TRANSPARENT:  # no statement, so that a patch puts nothing above it
+        statement = f"# {magic}"
+    elif magic in _TIMERS:
         statement = re.sub(r"^(-[nrp] ?\d+ +|-[a-z] +)*", "", rest)
-    elif magic == "%cd":
-        folder = rest.strip("\"' ")
-        statement = f"import os; os.chdir(os.path.expanduser({folder!r}))"
-    elif magic == "%env" and (setting := re.fullmatch(r"(\w+)[= ]+(.*)", rest)):
-        statement = f"import os; os.environ[{setting[1]!r}] = {setting[2]!r}"
-    elif magic == "%run" and (script := re.fullmatch(r"(?:-i +)?(\S+\.py)", rest.strip())):
-        statement = f"import runpy; globals().update(runpy.run_path({script[1]!r}, globals(), '__main__'))"
+    elif magic in _WITH_EFFECT:
+        statement = f"get_ipython().run_line_magic({magic[1:]!r}, {rest!r})"
     else:
         statement = "[]" if target else "pass"
     return f"{indent}{target} = {statement}" if target else indent + statement
@@ -34,7 +40,7 @@ def _line_as_python(line: str) -> str:
 
 def is_python(text: str) -> bool:
     try:
-        compile(text, "cell", "exec", dont_inherit=True)
+        compile(text, "cell", "exec", COMPILER_FLAGS, dont_inherit=True)
     except SyntaxError:
         return False
     return True
@@ -44,6 +50,12 @@ def cell_as_python(source: str) -> str:
     """Line for line. Shell commands and most magics only set the scene, so they do nothing here."""
     lines = source.replace("\r\n", "\n").split("\n")
     first = next((line.split()[0] for line in lines if line.strip()), "")
+    if first in ("%%writefile", "%%file"):
+        header, _, body = "\n".join(lines).lstrip().partition("\n")
+        arguments = "writefile", header.removeprefix(first).strip(), body.removesuffix("\n") + "\n"
+        return f"get_ipython().run_cell_magic{arguments!r}" + "\n" * (len(lines) - 1)
+    if _AUTOMAGIC.fullmatch(source.strip()):
+        lines = [f"%{line.strip()}" if line.strip() else line for line in lines]
     if first.startswith("%%") and first not in _TRANSPARENT:
         return "\n".join(f"# {line}" for line in lines)
     done: list[str] = []
@@ -56,6 +68,35 @@ def cell_as_python(source: str) -> str:
         continued = translated != line and line.endswith("\\")
         done.append(translated)
     return "\n".join(done)
+
+
+def unindented(source: str) -> str:
+    """IPython lets a whole cell be indented, and so too the code below a magic's line."""
+    header = re.match(r"(\s*%%speedgap.*\n)?", source)[0]  # type: ignore[index]
+    body = source.removeprefix(header)
+    return header + textwrap.dedent(body) if re.match(r"\s*^[ \t]+\S", body, re.MULTILINE) else source
+
+
+def needs_the_kernel(source: str) -> str | None:
+    """What in a cell would act differently in another process, if anything."""
+    python = cell_as_python(source)
+    for line, translated in zip(source.splitlines(), python.splitlines(), strict=False):
+        magic = line != translated and (match := _MAGIC.fullmatch(line)) and match[3]
+        if magic and magic not in ("%time", "%%time", "%%speedgap", "%matplotlib", *_WITH_EFFECT):
+            return "a shell command" if magic == "!" else f"`{magic}`"
+    if "get_ipython" in source:
+        return "`get_ipython`"
+    if not is_python(python):
+        return "its syntax"
+    return "`await`" if compile(python, "cell", "exec", COMPILER_FLAGS).co_flags & CO_COROUTINE else None
+
+
+def execute(code: CodeType, namespace: dict[str, Any]) -> None:
+    """As `exec`, but code with `await` at its top level runs in an event loop, as it does in Jupyter."""
+    if coroutine := eval(code, namespace):
+        import asyncio
+
+        asyncio.run(coroutine)
 
 
 def _is_unfinished(text: str) -> bool:
@@ -79,10 +120,16 @@ def cell_starts(text: str) -> list[int]:
     return [number for number, line in enumerate(text.split("\n"), 1) if line.startswith(MARKER)]
 
 
+def cell_at(text: str, line: int) -> int:
+    """The number of the cell that holds this line."""
+    markers = [x for x in text.split("\n")[:line] if x.startswith(MARKER)]
+    return int(markers[-1].removeprefix(MARKER)) if markers else 0
+
+
 def code_cells(document: str) -> list[tuple[int, str]]:
     """Numbered from 1 among all cells, as they stand on the page."""
     cells = enumerate(json.loads(document)["cells"], 1)
-    return [(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]
+    return [(n, unindented("".join(cell["source"]))) for n, cell in cells if cell["cell_type"] == "code"]
 
 
 def _members(document: str, start: int) -> Iterator[tuple[Any, int, int]]:
