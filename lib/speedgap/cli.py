@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import os
 import shlex
 import signal
@@ -31,6 +32,8 @@ Uncontained = Annotated[
 @app.callback()
 def main() -> None:
     """Why is my PyTorch code slower than X, and what do I change?"""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows lacks many of the signs that we print
+        sys.stdout.reconfigure(errors="replace")
 
 
 def _finish(failures: dict[str, str], index: Path) -> None:
@@ -115,7 +118,7 @@ def _check_outputs(scripts: list[str], *outputs: Path | None) -> None:
 def _deliver(report: Any, files: Iterable[tuple[Path | None, str]] = ()) -> None:
     from speedgap.files import write_atomically
 
-    typer.echo(repr(report).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    typer.echo(repr(report))
     for path, text in files:
         if path:
             write_atomically(path, text.encode(errors="surrogateescape"))

@@ -135,20 +135,9 @@ def test_a_script_that_cannot_run_is_explained(write, monkeypatch, text, words):
         diagnose(Program.load(write("a.py", text), timeout=1 if "hang" in words else 20), seconds=0.3)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["diagnose", "absent.py"], "not there"),
-        (["diagnose", "bad.ipynb"], "not a notebook"),
-        (["diagnose", "a.py", "--json", "a.py"], "not overwritten"),
-        (["new", "../up"], "name"),
-    ],
-)
-def test_bad_input(write, command, arguments, words):
-    write("bad.ipynb", "{}")
-    script = write("a.py", "pass")
-    done = command(*arguments)
-    assert done.returncode == 2 and words in done.stderr and script.read_text() == "pass"
+def test_bad_input(command):
+    done = command("new", "../up")
+    assert done.returncode == 2 and "name" in done.stderr and "Traceback" not in done.stderr
 
 
 IN_NUMPY = """

@@ -162,13 +162,15 @@ def test_moves_listings_and_databases_behave_as_usual(write, tmp_path, mode):
     subprocess.run(
         [sys.executable, "-c", "import sqlite3; sqlite3.connect('a b').execute('create table t (x)')"]
     )
+    unsaved = "(c := sqlite3.connect('../live')).executescript('pragma journal_mode=wal; create table t (x)')"
+    subprocess.run([sys.executable, "-c", f"import os, sqlite3; {unsaved}; os._exit(0)"])
     script = write(
         "train.py",
         """
-        import os, pathlib, sqlite3, subprocess, sys, tempfile
+        import os, pathlib, pickle, sqlite3, subprocess, sys, tempfile
         from speedgap.diagnosis.containment import written_paths
 
-        os.rename("runs", "runs_old")
+        pickle.loads(pickle.dumps(os.rename))("runs", "runs_old")
         assert open("runs_old/deep/log.txt").read() == "old" and not os.path.exists("runs")
         os.replace(tempfile.mkstemp()[1], "runs_old/best.pt")
         assert list(pathlib.Path("runs_old").glob("*.pt")) == [pathlib.Path("runs_old/best.pt")]
@@ -181,6 +183,7 @@ def test_moves_listings_and_databases_behave_as_usual(write, tmp_path, mode):
         subprocess.run([sys.executable, "-c", "import os; os.remove('train.py'); open('new', 'w')"])
         assert not os.path.exists("train.py")
         print(*map(os.path.relpath, written_paths()), sep=",")
+        sqlite3.connect("../live").execute("select * from t")
         """,
     )
     assert run_unharmed(script, tmp_path, mode).printed == b"a b,new,runs_old/best.pt,runs_old/deep/log.txt\n"

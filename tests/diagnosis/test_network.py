@@ -185,7 +185,7 @@ def test_a_cached_model_loads_and_a_missing_one_is_explained(write, monkeypatch,
 def test_which_hosts_are_this_machine(host, here):
     """Only the rule is asked; nothing is sent."""
     network = Network(Setup("redirect", "", "", "", addresses=("192.0.2.7",)))
-    assert network.is_this_machine(host) == here and (here or network.is_outside((host, 80)))
+    assert network.is_this_machine(host) == here and (here or not network.is_open((host, 80)))
 
 
 NETSTAT = """Active Internet connections (including servers)

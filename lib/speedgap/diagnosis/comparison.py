@@ -1,5 +1,6 @@
 """Two scripts: whether they do equal work, the ratio of their times, and where the gap lies."""
 
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from speedgap.diagnosis.launch import Launcher, launcher
 from speedgap.diagnosis.program import Program
 from speedgap.diagnosis.results import Finding, Report, Section
 from speedgap.display import Table, duration, quantity, significant
-from speedgap.timing.statistics import Ratio, paired_ratio
+from speedgap.timing.statistics import Ratio, paired_ratio, reported_time
 
 _WATCH_SECONDS, _COUNT_SECONDS, _BUDGET_SECONDS = 5.0, 4.0, 100
 # The first round lets a run this many times longer finish, so that its whole work is known.
@@ -76,7 +77,8 @@ def _account(seen: Evidence, runs: Launcher, notes: list[str], seconds: float) -
     account = Account(program.name, seen, run)
     left_early = any(loop.site.place in loops[-1:] and loop.passes and not loop.open for loop in run.loops)
     if run.failure and not (left_early and run.seconds > seconds):
-        notes.append(f"{program.name} failed while it was being counted: {run.failure.message[:200]}")
+        where = f", at {program.place(run.failure.site)}" if run.failure.site else ""
+        notes.append(f"{program.name} failed while it was being counted{where}.")
     elif not account.products:
         notes.append(
             f"No product or convolution of PyTorch, TensorFlow 2 or NumPy was seen in {program.name}."
@@ -97,8 +99,8 @@ def _seconds(seen: Evidence, first: Evidence, whole: bool) -> float:
 
 
 def _side(runs: list[Evidence], seconds: list[float], account: Account | None, whole: bool) -> Side:
-    typical = sorted(seconds)[len(seconds) // 2]
-    seen = runs[seconds.index(typical)]
+    typical = reported_time(seconds)
+    seen = runs[seconds.index(statistics.median_high(seconds))]
     parts = time_by_part(seen, whole)
     return Side(
         seen.program.name,

@@ -117,6 +117,7 @@ class Launcher:
             environment.likely_places(plan),
             redirects=self.redirects or self.mode != OVERLAY,
             copies_large_maps=self.copies_large_maps,
+            launcher=os.getpid(),
         )
         self.folder.mkdir()
         self.canary.unlink(missing_ok=True)

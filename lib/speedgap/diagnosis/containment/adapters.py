@@ -57,6 +57,9 @@ def adapt(setup: Setup) -> None:
     else:
         for name in ("rename", "replace"):
             wrap(os, name, partial(_rename, setup))
+    for function in vars(os).values():
+        if hasattr(function, "__wrapped__") and function.__module__ == "posix":
+            function.__module__ = "os"  # where pickle finds it, as for `pool.map(os.remove, files)`
     wrap(shutil, "rmtree", partial(_remove_tree, f"{setup.folder}/tmp"))
     when_imported("numpy", lambda numpy: wrap(numpy.memmap, "__new__", partial(_map, setup)))
 

@@ -2,20 +2,28 @@
 
 import os
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 from speedgap.diagnosis.containment import kernel, seatbelt
 from speedgap.diagnosis.containment.adapters import adapt, adapt_python_children
 from speedgap.diagnosis.containment.keeper import fork_keeper
 from speedgap.diagnosis.containment.setup import OVERLAY, READY, REDIRECT, Setup
 
+_CHANNEL = "SPEEDGAP_CHANNEL"
+
 
 def contain(setup: Setup, lifeline: socket.socket) -> socket.socket:
     """Returns the channel to the keeper. Without a guard, tells the launcher why and ends the process."""
-    setup = setup._replace(launcher=os.getppid())
     try:
-        setup, channel = fork_keeper(_guard(setup), lifeline)
+        if inherited := os.environ.pop(_CHANNEL, None):
+            setup, channel = setup._replace(keeper=os.getppid()), socket.socket(fileno=int(inherited))
+        else:
+            setup, channel = fork_keeper(_guard(setup), lifeline)
+            if seatbelt.is_here():
+                _start_afresh(channel)
         if setup.mode == REDIRECT:
             if not (setup.supervised or seatbelt.is_here()):
                 raise OSError(
@@ -30,6 +38,13 @@ def contain(setup: Setup, lifeline: socket.socket) -> socket.socket:
     adapt_python_children(setup)
     adapt(setup)
     return channel
+
+
+def _start_afresh(channel: socket.socket) -> NoReturn:
+    """The system libraries of macOS, Metal among them, do not work in a process that was only forked."""
+    channel.set_inheritable(True)
+    os.environ[_CHANNEL] = str(channel.fileno())
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _guard(setup: Setup) -> Setup:

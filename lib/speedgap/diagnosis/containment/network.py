@@ -60,17 +60,20 @@ class Network:
             return self.is_this_machine(address[0]) and self._is_own(address[1])
         if address.startswith("\0"):
             return self._is_own(address.replace("\0", "@"))
+        if address in self.own:  # a DataLoader connects once for each tensor
+            return True
         path = os.path.realpath(address)
-        harmless = is_within(path, self.setup.scratch, *SYSTEM_SOCKETS) or not os.path.exists(path)
-        return harmless or self._is_own(path)
+        if is_within(path, self.setup.scratch):
+            self.own.add(address)
+            return True
+        return is_within(path, *SYSTEM_SOCKETS) or not os.path.exists(path) or self._is_own(path)
 
-    def is_outside(self, address: Address) -> bool:
-        """Whether a server may be there. A free port is none: workers try theirs until it is opened."""
-        if self.is_open(address):
-            return False
+    def may_have_server(self, address: Address) -> bool:
+        """A free port is not worth reporting, since workers try theirs until their server opens it."""
         if isinstance(address, str) or not self.is_this_machine(address[0]):
             return True
-        return address[1] == _NAME_SERVICE or address[1] in self._ports_in_use()
+        can_tell = os.path.exists("/proc/net/tcp")
+        return not can_tell or address[1] == _NAME_SERVICE or address[1] in self._ports_in_use()
 
     def _is_own(self, name: str | int) -> bool:
         if name not in self.own:
@@ -110,8 +113,7 @@ def guard_python_sockets(setup: Setup) -> None:
             return  # not of the internet
         if network.is_open(address):
             return
-        # Only Linux tells whether a port is in use, so elsewhere any might be.
-        if network.is_outside(address) or not os.path.exists("/proc/net/tcp"):
+        if network.may_have_server(address):
             refuse()
         raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
 

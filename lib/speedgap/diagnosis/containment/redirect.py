@@ -131,13 +131,18 @@ class _Redirector:
         return _Listing([_Entry(os.fspath(path), entry) for entry in entries])
 
     def open_database(self, connect: Any, database: Any, *args: Any, **options: Any) -> Any:
-        """SQLite also takes a path inside a URI."""
-        if not (isinstance(database, str) and database.startswith("file:") and options.get("uri")):
-            return self.translate(((0, "database", "update"),), connect, database, *args, **options)
-        uri = urlsplit(database)
-        if self.concerns(path := unquote(uri.path)) and "mode=memory" not in uri.query:
-            moved = self.moved(path, "read" if "mode=ro" in uri.query else "update")
-            database = f"file:{quote(moved)}?{uri.query}"
+        """SQLite also takes a path inside a URI, and may keep the latest changes in a second file."""
+        is_uri = isinstance(database, str) and database.startswith("file:") and options.get("uri")
+        path, query = (
+            (unquote(urlsplit(database).path), urlsplit(database).query) if is_uri else (database, "")
+        )
+        if self.concerns(path) and "mode=memory" not in query:
+            log, copied = f"{os.fsdecode(path)}-wal", self.moved(path, "read") != path
+            if os.path.exists(log) and not copied:
+                self.moved(log, "update")
+            reads = "mode=ro" in query and not os.path.exists(log)
+            database = self.moved(path, "read" if reads else "update")
+            database = f"file:{quote(database)}?{query}" if is_uri else database
         return connect(database, *args, **options)
 
     def reach_socket(self, function: Any, own: socket.socket, address: Any) -> Any:

@@ -148,11 +148,14 @@ class Listener:
 
     def receive(self) -> Request:
         """Like `answer`, it raises FileNotFoundError if the caller has died."""
-        fields = _REQUEST.unpack(fcntl.ioctl(self.descriptor, _RECEIVE, bytes(_REQUEST.size)))
+        fields = _REQUEST.unpack(self._exchange(_RECEIVE, bytes(_REQUEST.size)))
         return Request(fields[0], fields[1], self.names[fields[3]], fields[6:])
 
     def answer(self, request: Request, error: int) -> None:
         """The call fails with that errno, or goes ahead if it is 0."""
-        fcntl.ioctl(
-            self.descriptor, _SEND, struct.pack("QqiI", request.id, 0, -error, 0 if error else _CONTINUE)
-        )
+        self._exchange(_SEND, struct.pack("QqiI", request.id, 0, -error, 0 if error else _CONTINUE))
+
+    def _exchange(self, operation: int, message: bytes) -> bytes:
+        while True:
+            with suppress(InterruptedError):
+                return fcntl.ioctl(self.descriptor, operation, message)

@@ -18,8 +18,8 @@ class Setup(NamedTuple):
     places: tuple[str, ...] = ()  # where the script is likely to write
     redirects: bool = False  # whether Python's writes go to a shadow folder
     copies_large_maps: bool = False
+    launcher: int = 0  # a process id
     # The rest is filled in as the run starts.
-    launcher: int = 0  # process ids
     keeper: int = 0
     supervised: bool = False  # whether the keeper is asked about system calls
 

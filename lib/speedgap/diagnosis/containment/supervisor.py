@@ -88,11 +88,12 @@ class Supervisor:
 
     def _judge_peers(self, request: Request) -> int:
         for address in _addresses(request):
-            if self.network.is_outside(address):
-                self.report(NETWORK)
-                return errno.ENETUNREACH
-            if not self.network.is_open(address):
+            if self.network.is_open(address):
+                continue
+            if not self.network.may_have_server(address):
                 return errno.ECONNREFUSED
+            self.report(NETWORK)
+            return errno.ENETUNREACH
         return 0
 
     def _judge_files(self, request: Request) -> int:
