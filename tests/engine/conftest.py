@@ -8,6 +8,10 @@ from torch.utils._device import device_decorator
 
 from speedgap import scan
 from speedgap.engine import budget, choice
+from speedgap.engine.capture import confinement
+
+# The simulator stands in for parts of the engine.
+confinement.LIBRARY_PLACES.append(simulator.__file__)
 
 
 @pytest.fixture(autouse=True, scope="session")

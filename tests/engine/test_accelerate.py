@@ -9,7 +9,9 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import types
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,7 @@ from twins import run_twins
 from speedgap import accelerate
 from speedgap.engine import choice, internals
 from speedgap.engine.compiler import machine_code, operators
+from speedgap.engine.trace import MOST_PATHS
 from speedgap.questions import tiny
 
 
@@ -43,6 +46,72 @@ def test_arrays_stand_in_for_tensors():
     torch.testing.assert_close(fast(np.arange(20.0)[::-1]), model(torch.arange(20.0).double().flip(0)))
     assert fast.explain().eager_calls == 3
     assert type(settled(lambda a: a * 2, np.ones(2))(np.ones(2))) is np.ndarray
+
+
+def test_arrays_stand_in_for_tensors_before_the_optimizer_has_state():
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    assert settled(step, np.ones((2, 3), np.float32)).explain().accelerated
+    assert optimizer.state[model.bias]["step"] == 5
+
+
+def test_a_function_that_copes_with_arrays_gets_them():
+    def size(x):
+        try:
+            return x.numel()
+        except AttributeError:
+            return -x.size
+
+    assert settled(size, np.ones(2))(np.ones(2)) == -2
+
+
+@accelerate
+def doubled(x, factor=2):
+    return x * factor
+
+
+def test_a_decorated_function_can_be_pickled(monkeypatch):
+    monkeypatch.setitem(sys.modules, __name__, types.SimpleNamespace(doubled=doubled))
+    monkeypatch.setitem(sys.modules, __name__.partition(".")[0], sys.modules[__name__])
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    monkeypatch.delitem(sys.modules, __name__)
+    assert pickle.loads(cloudpickle.dumps(doubled))(torch.ones(1)) == 2
+
+
+def test_a_float64_loss_of_a_float32_model_is_held_to_float32s_rounding():
+    def program(wrap):
+        model, targets = (
+            nn.Sequential(nn.Linear(20, 64), nn.Tanh(), nn.Linear(64, 1)),
+            torch.rand(32, 1).double(),
+        )
+
+        @wrap
+        def step(x):
+            (loss := (model(x) - targets).square().mean()).backward()
+            return loss, np.mean([loss.item(), 1.0])
+
+        return [step(torch.randn(32, 20)) for _ in range(6)]
+
+    run_twins(program, rtol=1e-4)
+
+
+def test_a_step_that_stays_eager_says_so_once_at_its_line(capsys):
+    def waits(x):
+        time.sleep(0)
+        return x + 1
+
+    fast = accelerate(waits)
+    for _ in range(400):
+        fast(torch.ones(1))
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert notice.startswith("speedgap: waits runs eagerly, because sleep may have side effects")
+    assert notice.endswith(f"At test_accelerate.py:{waits.__code__.co_firstlineno + 1}: time.sleep(0)")
 
 
 def test_as_a_decorator_on_a_method_and_inside_another():
@@ -118,9 +187,10 @@ def test_a_wrong_candidate_never_wins(monkeypatch):
     )
 
 
-def test_eager_wins_when_it_is_as_fast(monkeypatch):
+def test_eager_wins_when_it_is_as_fast(monkeypatch, capsys):
     monkeypatch.setattr(choice, "_WORTH_SWITCHING", 0)
     assert not settled(*tiny.problem()).explain().accelerated
+    assert "both right and faster. At test_accelerate.py:" in capsys.readouterr().err
 
 
 def test_a_missing_private_call_means_eager(monkeypatch):
@@ -129,10 +199,12 @@ def test_a_missing_private_call_means_eager(monkeypatch):
     assert "lacks a private part" in repr(settled(*tiny.problem()).explain())
 
 
-def test_the_number_of_compiled_shapes_is_bounded():
+def test_paths_in_use_are_kept_and_their_number_is_bounded():
     fast = accelerate(lambda x: x * 2)
-    assert all(fast(torch.ones(size)).sum() == 2 * size for size in range(1, 40) for _ in range(4))
-    assert sum(attempt.chosen != "eager" for attempt in fast.explain().attempts) == choice.MOST_PATHS
+    assert all(fast(torch.ones(size)).sum() == 2 * size for _ in range(6) for size in range(1, 13))
+    explanation = fast.explain()
+    assert len(explanation.attempts) == MOST_PATHS
+    assert [route.calls for route in explanation.routes] == [3] * MOST_PATHS + [6 * 12 - 3 * MOST_PATHS]
 
 
 def test_memory_stays_flat():
@@ -175,6 +247,7 @@ def test_the_cache_survives_damage_and_version_changes(tmp_path, monkeypatch, ca
     assert compilations() == 1
 
 
+@pytest.mark.slow
 def test_concurrent_processes_share_the_cache(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

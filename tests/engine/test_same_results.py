@@ -227,6 +227,7 @@ def test_the_fast_path_returns_after_a_change(change):
     assert run_twins(training(changes=[(6, change)]), eager_calls=6).accelerated
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.lists(st.sampled_from(STRAIGHT + BRANCHING[1:]), max_size=4),
@@ -241,6 +242,7 @@ def test_random_programs(extras, changes):
     [
         (optim.SGD, {}),
         (optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "foreach": True}),
+        (optim.SGD, {"momentum": 0.9, "nesterov": True, "foreach": True}),
         (optim.SGD, {"momentum": 0.5, "dampening": 0.2, "maximize": True}),
         (optim.Adam, {"amsgrad": True, "weight_decay": 0.1}),
         (optim.Adam, {"fused": True, "lr": torch.tensor(0.01)}),

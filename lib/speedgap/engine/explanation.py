@@ -37,21 +37,30 @@ class Attempt:
 
     @property
     def speedup(self) -> float:
-        return 1.0 if self.chosen == EAGER else self._seconds(EAGER) / self._seconds(self.chosen)
+        return 1.0 if self.is_eager else self._seconds(EAGER) / self._seconds(self.chosen)
 
     @property
     def pays_off_after(self) -> int | None:
         """The number of calls that earn back the time spent on compiling and choosing."""
-        if self.chosen == EAGER:
+        if self.is_eager:
             return None
         return math.ceil(self.seconds_spent / max(self._seconds(EAGER) - self._seconds(self.chosen), 1e-9))
+
+    @property
+    def is_eager(self) -> bool:
+        return self.chosen == EAGER
+
+    @property
+    def is_disputed(self) -> bool:
+        """Whether it stays eager after a candidate failed its check, and so was never timed."""
+        return self.is_eager and any(candidate.seconds is None for candidate in self.candidates)
 
     @property
     def why_eager(self) -> str:
         return self.obstacle or "no compiled candidate was both right and faster"
 
     def summary(self) -> str:
-        if self.chosen == EAGER:
+        if self.is_eager:
             place = f" At {self.where}" if self.where else ""
             return f"Call {self.call}: runs eagerly, because {self.why_eager}.{place}"
         of_length = f" of {self.steps} steps" if self.steps else ""

@@ -45,6 +45,7 @@ DATA, VERSION_VALUE, PYTHON_TYPE, LENGTH, LIST_ITEMS, DICT_TAG = 2, 2, 1, 2, 3, 
 DICTS_HAVE_TAGS = sys.version_info[:2] == (3, 11)
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULE_CALL = "_call_impl"
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -78,6 +79,25 @@ def dict_pointer_address(instance: object) -> int | None:
     return find(instance)
 
 
+def is_ordinary_access(method: Any) -> bool:
+    """Whether a built-in `__getattribute__` or `__setattr__` is `object`'s, under any type's name."""
+    slot = {"__getattribute__": 58, "__setattr__": 69}.get(getattr(method, "__name__", ""))
+    find = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
+        ("PyType_GetSlot", ctypes.pythonapi)
+    )
+    return bool(slot) and find(method.__objclass__, slot) == find(object, slot)
+
+
+def saved_tensor_hooks() -> Any:
+    """Those of an enclosing `saved_tensors_hooks`, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that takes on the autograd history of an in-place change to this one."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def class_namespace(cls: type) -> dict[str, Any]:
     """The real dict behind a class's read-only `__dict__`."""
     return gc.get_referents(cls.__dict__)[0]
@@ -87,7 +107,7 @@ def class_namespace(cls: type) -> dict[str, Any]:
 def layout() -> Layout:
     try:
         with torch.inference_mode(False), torch.device("cpu"):
-            ambient_readers(), global_hook_slots(), dict_pointer_address(_probe)
+            ambient_readers(), global_hook_slots(), dict_pointer_address(_probe), saved_tensor_hooks()
             return _probe()
     except (AttributeError, StopIteration, LookupError) as error:
         raise Unsupported(
@@ -100,7 +120,7 @@ def _probe() -> Layout:
         if not condition:
             raise LookupError(what)
 
-    require(ctypes.sizeof(ctypes.c_void_p) == WORD and getattr(sys, "_is_gil_enabled", lambda: True)(), "ABI")
+    require(ctypes.sizeof(ctypes.c_void_p) == WORD, "64-bit addresses")
     base = torch.zeros(1000, dtype=torch.float32)
     view, fresh, other = base.as_strided((4, 5, 9), (101, 13, 1), 7), base.clone(), base.double()
     impl = next(index for index in range(2, 5) if word(id(view), index) == view._cdata)

@@ -28,14 +28,24 @@ def put_slot(namespace: dict[Any, Any], key: Any, value: Any) -> None:
         namespace[key] = value
 
 
+def replace_all(namespace: dict[Any, Any], values: dict[Any, Any]) -> None:
+    """It is never left empty, as it would be if a signal came between clearing and filling."""
+    namespace.update(values)
+    for key in namespace.keys() - values.keys():
+        del namespace[key]
+
+
 def slot(namespace: dict[Any, Any], key: Any) -> Place:
     return Place(repr(key), lambda: namespace.get(key, ABSENT), lambda value: put_slot(namespace, key, value))
 
 
 def sequence(items: MutableSequence[Any]) -> Place:
     def put(saved: list[Any]) -> None:
-        items.clear()
-        items.extend(saved)
+        if isinstance(items, list):
+            items[:] = saved  # at once, so that another thread never finds it empty
+        else:
+            items.clear()
+            items.extend(saved)
 
     return Place(f"a {type(items).__name__}", lambda: list(items), put)
 
@@ -48,6 +58,11 @@ def contents(tensor: torch.Tensor) -> Place:
 
     label = f"a tensor of shape {tuple(tensor.shape)}"
     return Place(label, lambda: (tensor.detach().clone(), internals.version(tensor)), put, tensor)
+
+
+def fields(instance: Any) -> Place:
+    namespace = vars(instance)
+    return Place(f"a {type(instance).__name__}", namespace.copy, lambda saved: replace_all(namespace, saved))
 
 
 def attribute(holder: Any, name: str) -> Place:
@@ -69,19 +84,19 @@ def stream(generator: Any) -> Place:
     return Place(label, generator.get_state, generator.set_state)
 
 
+def namespaces_of(scheduler: Any) -> list[dict[str, Any]]:
+    children = getattr(scheduler, internals.SCHEDULER_CHILDREN, ())
+    return [vars(scheduler), *(namespace for child in children for namespace in namespaces_of(child))]
+
+
 def schedule(scheduler: Any) -> Place:
     """A learning-rate scheduler, those inside it, and its optimizer's settings."""
 
-    def namespaces(item: Any) -> list[dict[str, Any]]:
-        children = getattr(item, internals.SCHEDULER_CHILDREN, ())
-        return [vars(item), *(namespace for child in children for namespace in namespaces(child))]
-
     def put(saved: list[dict[str, Any]]) -> None:
         for namespace, values in zip(everything, saved, strict=True):
-            namespace.clear()
-            namespace.update(values)
+            replace_all(namespace, values)
 
-    everything = [*namespaces(scheduler), *scheduler.optimizer.param_groups]
+    everything = [*namespaces_of(scheduler), *scheduler.optimizer.param_groups]
     return Place("a scheduler", lambda: list(map(copy.copy, everything)), put)
 
 
@@ -98,12 +113,20 @@ def replace_item(undo: Undo, items: MutableSequence[Any], index: int, value: Any
     items[index] = value
 
 
-def append(undo: Undo, items: MutableSequence[Any], value: Any) -> None:
-    if type(items) is deque and len(items) == items.maxlen:
-        undo.append((items.appendleft, items[0]))
-    else:
-        undo.append((items.pop,))
-    items.append(value)
+def append(undo: Undo, items: Any, value: Any) -> None:
+    full = type(items) is deque and len(items) == items.maxlen
+    entry = (items.appendleft, items[0]) if full else (_take_back, items, value)
+    # Without a call between them, no signal can leave one done and the other not.
+    undo += (entry,)
+    items += (value,)
+
+
+def _take_back(items: MutableSequence[Any], value: Any) -> None:
+    """Another thread may have appended since."""
+    for index in reversed(range(len(items))):
+        if items[index] is value:
+            del items[index]
+            return
 
 
 def roll_back(undo: Undo) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from speedgap.engine import internals, places, runtime
+from speedgap.engine import internals, places, runtime, signals
 from speedgap.engine.arena import Arena
 from speedgap.engine.compiler.lowering import Handover, Lowered
 from speedgap.engine.compiler.program import Program
@@ -17,7 +17,8 @@ from speedgap.engine.trace import MISS, Block, Export, Result, Trace, Unsupporte
 Replay = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Instruction = tuple[int, list[int]]
 
-# Testing and setting `busy` has no call between, so no other thread can come between either.
+# Python lets in another thread or a signal's handler only at calls and loops. So nothing comes between
+# testing and setting `busy`, or between the lines of `finish`; and native code itself notes the commit.
 _TEMPLATE = """
 def replay(args, kwargs):
     global busy
@@ -25,21 +26,30 @@ def replay(args, kwargs):
         return MISS
     busy = True
     undo = []
+    begun = interruption = None
     try:
         if not assumptions_hold():
             return MISS
+        begun = True
         {body}
-    except BaseException as error:
+    except Miss:
         roll_back(undo)
-        if isinstance(error, Exception):
+        return MISS
+    except BaseException as error:
+        {recovery}
+        if not (begun and committed.value):
+            roll_back(undo)
+            if came_from_outside(error):
+                raise
             return MISS
-        raise
-    else:
-        {finish}
+        interruption = error
     finally:
         busy = False
+    {finish}
     if audible:
         {effects}
+    if interruption is not None:
+        raise interruption
     return {returns}
 """
 
@@ -53,7 +63,10 @@ class Linker:
         self.trace, self.lowered, self.program = trace, lowered, program
         self.arena = Arena(program)
         self.names = {**trace.constants, "MISS": MISS, "Miss": Miss, "roll_back": places.roll_back}
-        self.names |= {"busy": False, "audible": False}
+        self.committed = ctypes.c_int64()
+        self.names |= {"busy": False, "audible": False, "committed": self.committed}
+        self.names |= {"came_from_outside": signals.came_from_outside, "__name__": __name__}
+        self.recovery: list[str] = []  # lines that complete a commit which was interrupted
         self.referents: list[Any] = [self.arena, trace.assumptions]
         self.lines: list[str] = []
         self.unbound: list[Block] = []
@@ -92,7 +105,7 @@ class Linker:
     def link(self) -> Replay:
         results = [self.allocator(result)() for result in self.trace.results]
         self.names["assumptions_hold"] = runtime.builtin(
-            [*self.assumptions(), *self.acquisitions(results)], self.referents
+            [self.commit_mark(False), *self.assumptions(), *self.acquisitions(results)], self.referents
         )
         if results:
             self.lines.append(
@@ -108,14 +121,18 @@ class Linker:
             else:
                 self.unbound.append(step)
         self.run_stage(last=True)
-        blocks = {"body": self.lines, "finish": self.trace.finish, "effects": self.trace.effects}
+        blocks = {"body": self.lines, "recovery": self.recovery, "effects": self.trace.effects}
         source = _TEMPLATE.format(
             returns=self.trace.returns,
+            finish="\n    ".join(self.trace.finish),
             **{key: "\n        ".join(lines or ["pass"]) for key, lines in blocks.items()},
         )
         # The user's values appear in this source only as generated names.
         exec(compile(source, "<speedgap replay>", "exec"), self.names)
         return self.names["replay"]
+
+    def commit_mark(self, committed: bool) -> Instruction:
+        return runtime.SET_WORD, [ctypes.addressof(self.committed), committed]
 
     def assumptions(self) -> list[Instruction]:
         assumed = self.trace.assumptions
@@ -194,11 +211,13 @@ class Linker:
         return [(runtime.APART, [len(spans), *(part for span in spans for part in span)])] * changes
 
     def advances(self) -> list[Instruction]:
-        return [
+        """What ends a commit."""
+        versions = [
             (runtime.ADVANCE, [self.arena.entry(buffer), block.version_step])
             for block, buffer in self.inputs_in_use().items()
             if block.exclusive and block.version_step
         ]
+        return [*versions, self.commit_mark(True)]
 
     def hand_over(self, handover: Handover) -> list[str]:
         event = handover.event

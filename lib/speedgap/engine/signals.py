@@ -1,6 +1,7 @@
 """Keeps a signal's handler from seeing a trial's state, and its exception from being taken for ours."""
 
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -19,12 +20,12 @@ _HOST_ERRORS = (
     ValueError,
     Warning,
 )
-_HOST_PACKAGES = ("speedgap", "numpy", "random", "statistics", "enum", "torch")
+_HOST_PACKAGES = {"speedgap", "numpy", "torch", *sys.stdlib_module_names}
 # Its handler reports a worker that has died.
 _DATA_LOADING = "torch.utils.data"
 
 # As in the kernel, a signal that comes again while it waits is handled once.
-_waiting: dict[int, tuple[Any, int, Any]] = {}
+_waiting: dict[int, tuple[Any, Any]] = {}
 
 
 class _Delivered(BaseException):
@@ -78,7 +79,7 @@ class _Postponed:
         self.handler = handler
 
     def __call__(self, number: int, frame: Any) -> None:
-        _waiting[number] = self.handler, number, frame
+        _waiting[number] = self.handler, frame
 
 
 def _reinstate(number: int, handler: Any) -> None:
@@ -90,4 +91,5 @@ def _reinstate(number: int, handler: Any) -> None:
 def _run_waiting() -> None:
     with ExitStack() as exits:
         while _waiting:
-            exits.callback(*_waiting.popitem()[1])
+            number, (handler, frame) = _waiting.popitem()
+            exits.callback(handler, number, frame)

@@ -19,7 +19,7 @@ class Unsupported(Exception):
     """The step cannot be replayed with the same results. The message says why, and what to change."""
 
     where = ""
-    midway = False  # whether the trial stopped before the step's end
+    progress = 0  # how many calls and statements the trial got through
 
 
 def engine_module(name: str) -> Any:
@@ -156,6 +156,7 @@ class Trace:
     effects: list[str] = field(default_factory=list)  # lines that cannot be undone, such as printing
     returns: str = "None"
     on_gpu: bool = False  # whether any of its tensors is
+    differentiates: bool = False
 
     @property
     def operations(self) -> list[Operation]:

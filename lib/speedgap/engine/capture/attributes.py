@@ -3,21 +3,25 @@
 import enum
 import functools
 import types
-from collections import deque
+from collections import deque, namedtuple
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions.utils import lazy_property
 
 from speedgap.engine import internals
+from speedgap.engine.capture.confinement import is_library_code
 from speedgap.engine.capture.heap import LIBRARIES, Heap, is_library
-from speedgap.engine.capture.host import ATOMS, Host, Varying, concrete
+from speedgap.engine.capture.host import Host
 from speedgap.engine.capture.tensors import Tensors
+from speedgap.engine.capture.values import ATOMS, Varying, concrete
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
 CONTAINERS = (tuple, list, dict, set, frozenset, deque, slice)
+_BUILT_IN_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(namedtuple("_", "a").a))  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -54,26 +58,60 @@ class Attributes:
         """An attribute, or ABSENT."""
         heap = self.heap
         if isinstance(holder, torch.Tensor):
-            is_method = callable(getattr(torch.Tensor, name, None))
-            return Method(holder, name) if is_method else self.tensors.get(holder, name)
-        if isinstance(holder, types.ModuleType):
-            stock = holder.__name__.partition(".")[0] in LIBRARIES
-            value = heap.read(vars(holder), name, fixed=stock)
-            return self.host.pin(getattr(holder, name, ABSENT)) if value is ABSENT and stock else value
+            return self._on_tensor(holder, name)
+        if type(holder) is types.ModuleType:
+            return self._on_module(holder, name)
         if isinstance(holder, super):
             found = heap.on_class(holder.__self_class__, name, after=holder.__thisclass__)  # type: ignore[attr-defined]
             return self.bound(found, holder.__self__, holder.__self_class__)  # type: ignore[attr-defined]
         if isinstance(holder, type):
-            if name in ("__name__", "__qualname__") or isinstance(holder, enum.EnumType):
-                return self.host.pin(getattr(holder, name, ABSENT))
-            return self.bound(heap.on_class(holder, name), None, holder)
+            return self._on_class(holder, name)
         cls = heap.class_of(concrete(holder))
-        return cls if name == "__class__" else self._on_instance(holder, cls, name)
+        return self._on_instance(holder, cls, name)
+
+    def _on_tensor(self, tensor: torch.Tensor, name: str) -> Any:
+        member = self.heap.on_class(type(tensor), name)
+        if isinstance(member, types.FunctionType) and not is_library_code(member):
+            return types.MethodType(member, tensor)
+        return Method(tensor, name) if callable(member) else self.tensors.get(tensor, name)
+
+    def _on_module(self, module: types.ModuleType, name: str) -> Any:
+        stock = module.__name__.partition(".")[0] in LIBRARIES
+        value = self.heap.read(vars(module), name, fixed=stock)
+        if value is not ABSENT or (fallback := self.heap.read(vars(module), "__getattr__")) is ABSENT:
+            return value
+        return self._ask(module, name) if stock else self.call(fallback, [name], {})
+
+    def _ask(self, holder: Any, name: str) -> Any:
+        """Leave the look-up to Python, on every call."""
+        return self.host.look_into(getattr, holder, name, self.host.pin(ABSENT))
+
+    def _on_class(self, cls: type, name: str) -> Any:
+        heap, metaclass = self.heap, type(cls)
+        if name in ("__name__", "__qualname__") or (
+            isinstance(cls, enum.EnumType) and name in cls.__members__
+        ):
+            return self.host.pin(getattr(cls, name))
+        if heap.on_class(metaclass, "__getattribute__") is not type.__getattribute__:
+            raise Unsupported(f"{metaclass.__name__} defines __getattribute__")
+        shared = heap.on_class(metaclass, name)
+        if not _overrides_fields(shared) and (member := heap.on_class(cls, name)) is not ABSENT:
+            return self.bound(member, None, cls)
+        if isinstance(shared, _BUILT_IN_FIELDS):
+            return self._ask(cls, name)
+        return (
+            self.special(cls, "__getattr__", name) if shared is ABSENT else self.bound(shared, cls, metaclass)
+        )
 
     def _on_instance(self, holder: Any, cls: type, name: str) -> Any:
-        heap, host = self.heap, self.host
-        if isinstance(heap.on_class(cls, "__getattribute__"), types.FunctionType):
+        heap = self.heap
+        getter = heap.on_class(cls, "__getattribute__")
+        if not isinstance(getter, types.WrapperDescriptorType):
             raise Unsupported(f"{cls.__name__} defines __getattribute__")
+        if not internals.is_ordinary_access(getter):  # a proxy, a thread's own data, or a module's switches
+            return self._ask(holder, name)
+        if name == "__class__":
+            return cls
         member = heap.on_class(cls, name)
         in_python = isinstance(member, types.FunctionType | property | classmethod | staticmethod)
         builtin = issubclass(cls, (*ATOMS, *CONTAINERS, np.ndarray))
@@ -82,16 +120,26 @@ class Attributes:
                 return Method(holder, name)
             if not self.is_outside(holder):
                 return getattr(holder, name)
-        if isinstance(member, property):
+        if isinstance(holder, Varying) and isinstance(member, _BUILT_IN_FIELDS):
+            return self._ask(holder, name)
+        if _overrides_fields(member) and hasattr(type(member), "__get__"):
             return self.bound(member, holder, cls)
         if (value := self._field(holder, name)) is not ABSENT:
             return value
+        has_own = (
+            isinstance(holder, Varying)
+            and cls.__dictoffset__
+            and not builtin
+            and (in_python or hasattr(cls, "__getattr__"))
+        )
+        if has_own and (value := heap.dict_item(self.host.look_into(vars, holder), name)) is not ABSENT:
+            return value
         fallback = heap.on_class(cls, "__getattr__") if member is ABSENT else ABSENT
         if isinstance(holder, Varying) and not in_python and fallback is ABSENT:
-            return host.compute(getattr, holder, name, host.pin(ABSENT))
+            return self._ask(holder, name)
         if member is not ABSENT or fallback is ABSENT:
             return self.bound(member, holder, cls)
-        if fallback is torch.nn.Module.__getattr__:
+        if fallback is torch.nn.Module.__getattr__ and is_library_code(fallback):
             found = (heap.read(self._field(holder, kind), name) for kind in internals.MODULE_MEMBERS)
             return next((value for value in found if value is not ABSENT), ABSENT)
         if fallback is dict.__getitem__ or fallback is dict.get:
@@ -112,22 +160,28 @@ class Attributes:
             return self.host.pin(member.__func__)
         if isinstance(member, classmethod):
             return functools.partial(self.host.pin(member.__func__), cls)
-        if instance is None or not hasattr(type(member), "__get__"):
+        getter = self.heap.on_class(type(member), "__get__")
+        if getter is ABSENT:
             return member
-        if type(member) is property:
-            return self.call(member.fget, [instance], {})
-        if type(member).__module__.startswith("torch.distributions") and not self.is_outside(instance):
-            return self.tensors.call(member.__get__, [instance], {})  # a lazy property
+        if isinstance(member, lazy_property) and instance is not None:
+            if self.is_outside(instance):
+                raise Unsupported("it asks a distribution that outlives the step to compute and keep a value")
+            return self.tensors.call(member.__get__, [instance], {})
+        if hasattr(type(member), "speedgap_original"):
+            return self.bound(self.host.pin(member.speedgap_original), instance, cls)
+        if isinstance(getter, types.FunctionType):
+            return self.call(getter, [member, instance, cls], {})
+        if instance is None:
+            return member
+        if isinstance(member, property):
+            return self.call(self.host.pin(member.fget), [instance], {})
         if callable(member):
-            return (functools.partial if isinstance(instance, Varying) else types.MethodType)(
-                member, instance
-            )
-        if isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
-            return (
-                self.host.compute(member.__get__, instance)
-                if self.is_outside(instance)
-                else member.__get__(instance)
-            )
+            bind = functools.partial if isinstance(instance, Varying) else types.MethodType
+            return bind(member, instance)
+        if isinstance(member, _BUILT_IN_FIELDS):
+            if self.is_outside(instance):
+                return self.host.look_into(member.__get__, instance)
+            return member.__get__(instance)
         raise Unsupported(f"it reads an attribute through a {type(member).__name__}")
 
     def set_attribute(self, holder: Any, name: str, value: Any) -> None:
@@ -136,7 +190,7 @@ class Attributes:
             return
         holder, heap = self.heap.settle(holder), self.heap
         setter = heap.on_class(heap.class_of(holder), "__setattr__")
-        if setter is torch.nn.Module.__setattr__ and self.is_outside(holder):
+        if setter is torch.nn.Module.__setattr__ and is_library_code(setter) and self.is_outside(holder):
             parameters, buffers, modules = (self._field(holder, kind) for kind in internals.MODULE_MEMBERS)
             replaces = any(heap.read(members, name) is not ABSENT for members in (parameters, modules))
             if replaces or isinstance(value, torch.nn.Module | torch.nn.Parameter | torch.nn.Buffer):
@@ -147,16 +201,27 @@ class Attributes:
         elif isinstance(setter, types.FunctionType):
             self.call(setter, [holder, name, value], {})
             return
+        elif not internals.is_ordinary_access(setter):
+            raise Unsupported(f"it sets {name} on a {type(holder).__name__}; use a plain object's attribute")
         self.store_field(holder, name, value)
 
     def store_field(self, holder: Any, name: str, value: Any) -> None:
+        holder = self.heap.settle(holder)
         member = self.heap.on_class(type(holder), name)
-        if isinstance(member, property):
-            self.call(member.fset, [holder, value], {})
-        elif isinstance(holder, type) or hasattr(type(member), "__set__"):
-            raise Unsupported(f"it sets {name} on a class or through a descriptor; use a plain attribute")
+        setter = self.heap.on_class(type(member), "__set__")
+        if isinstance(setter, types.FunctionType):
+            self.call(setter, [member, holder, value], {})
+        elif isinstance(member, property):
+            self.call(self.host.pin(member.fset), [holder, value], {})
+        elif isinstance(holder, type) or setter is not ABSENT:
+            raise Unsupported(f"it sets {name} on a class or in a slot; use a plain attribute")
         elif self.is_outside(holder):
             self.heap.write(self.heap.fields(holder), name, value)
         else:
             self.host.check_private(holder)
             vars(holder)[name] = value
+
+
+def _overrides_fields(member: Any) -> bool:
+    """Whether it is a data descriptor, which comes before an instance's own `__dict__`."""
+    return hasattr(type(member), "__set__") or hasattr(type(member), "__delete__")

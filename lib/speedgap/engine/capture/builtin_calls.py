@@ -1,8 +1,10 @@
 """Python's own functions and containers, NumPy, random draws and printing."""
 
 import ast
+import bisect
 import builtins
 import collections
+import copy
 import functools
 import itertools
 import logging
@@ -10,6 +12,7 @@ import math
 import operator
 import random
 import statistics
+import sys
 import types
 import typing
 from typing import Any
@@ -18,13 +21,19 @@ import numpy as np
 import torch
 
 from speedgap.engine import places
+from speedgap.engine.capture import text
 from speedgap.engine.capture.attributes import Method
-from speedgap.engine.capture.host import ATOMS, DICTS, Varying, concrete, holds, is_plain_dict
+from speedgap.engine.capture.heap import is_library
 from speedgap.engine.capture.objects import Objects
+from speedgap.engine.capture.scopes import Closure
+from speedgap.engine.capture.sharing import is_readable_now
+from speedgap.engine.capture.values import ATOMS, DICTS, Varying, concrete, holds, is_plain_dict, peek
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
-_PURE = (abs, round, float, int, bool, str, repr, ascii, format, divmod, pow, ord, chr, operator.index)
+# Python turns a tensor into a number for these, and for the functions of `math`.
+_TO_NUMBERS = (float, int, bool, operator.index)
+_PURE = (abs, round, str, repr, ascii, format, divmod, pow, ord, chr, bisect.bisect_left, bisect.bisect_right)
 _ON_COLLECTIONS = (sum, min, max, any, all, sorted, statistics.mean, statistics.fmean, math.prod, math.fsum)
 _LOOPERS = (zip, itertools.chain, itertools.product, itertools.zip_longest)
 _ON_ONE_ITERABLE = (list, tuple, iter, enumerate, itertools.islice, itertools.pairwise)
@@ -38,6 +47,11 @@ _PURE_METHODS = frozenset(
     any all dot round index count numel""".split()  # noqa: SIM905
 )
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_LONGEST_COPIED_BY_ITEM = 64
+_PICKS = ("choice", "choices", "sample")
+# Methods of the step's own containers that only store or fetch, with how many of their arguments are keys.
+_STORING = {"append": 0, "clear": 0, "copy": 0, "reverse": 0, "popitem": 0}
+_STORING |= dict.fromkeys(("get", "pop", "setdefault", "insert", "add"), 1)
 _NOT_DRAWS = ("shuffle", "seed", "setstate", "set_state", "spawn")
 
 
@@ -54,16 +68,40 @@ class BuiltinCalls:
 
     def pure(self, function: Any, args: Any, kwargs: dict[str, Any], *, always: bool = False) -> Any:
         """Call now if the arguments are constants; otherwise on every replay too."""
-        if "out" in kwargs or not all(map(_is_data, (*args, *kwargs.values()))):
+        given = (*args, *kwargs.values())
+        if not all(map(_is_data, given)):
             raise Unsupported(f"{function.__name__} is given something other than numbers, text and arrays")
-        if always or holds((args, kwargs), Varying) or any(map(self.objects.is_outside, args)):
-            return self.host.compute(function, *args, **kwargs)
-        return function(*args, **kwargs)
+        if not always and self.host.is_constant(given):
+            return function(*args, **kwargs)
+        if len(given) > 1 and holds([*map(concrete, given)], np.ndarray | Varying) and _is_numpys(function):
+            self.refuse_writes(function, args, kwargs)
+        return self.host.compute(function, *args, **kwargs)
+
+    def refuse_writes(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """NumPy takes an array for its result in many positions, so try the call on read-only views."""
+
+        def protected(value: Any) -> Any:
+            if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+                return [*map(protected, value)] if type(value) is list else tuple(map(protected, value))
+            if isinstance(real := concrete(value), np.ndarray):
+                real = real.view()
+                real.flags.writeable = False
+            return real
+
+        if type(generator := peek(function, "__self__")) in _GENERATORS:
+            function = getattr(copy.deepcopy(generator), function.__name__)
+        self.host.operand((*args, kwargs))
+        try:
+            function(*map(protected, args), **{key: protected(value) for key, value in kwargs.items()})
+        except ValueError:
+            raise Unsupported(
+                f"{function.__name__} writes into an array, or fails; assign its result"
+            ) from None
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, or ABSENT for a function that is not one of these."""
         objects, host = self.objects, self.host
-        name = getattr(function, "__name__", "")
+        name = peek(function, "__name__", "")
         if function is getattr(builtins, name, None) and (handler := getattr(self, f"_{name}", None)):
             return handler(*args, **kwargs)
         if function is typing.cast:
@@ -72,62 +110,84 @@ class BuiltinCalls:
             return function(self._dict(*args, **kwargs))
         if function is functools.partial:
             return function(*args, **kwargs)
+        if function is types.MethodType:
+            return functools.partial(*args)
         if function is object.__setattr__:
             return objects.store_field(*args)
         if function is object.__init__:
             return None
+        if among(function, _LOOPERS, _ON_ONE_ITERABLE) and kwargs.keys() & {"iterable"}:
+            args, kwargs = [kwargs["iterable"]], {key: kwargs[key] for key in kwargs.keys() - {"iterable"}}
         if among(function, _LOOPERS):
             return function(*map(objects.iterate, args), **host.fix(kwargs))
         if among(function, _ON_ONE_ITERABLE):
-            if (
-                args
-                and isinstance(args[0], Varying)
-                and function in (list, tuple)
-                and len(args[0].value) > 64
-            ):
-                return host.compute(function, args[0])
+            items = args[0].value if args and isinstance(args[0], Varying) else ()
+            if function in (list, tuple) and len(items) > _LONGEST_COPIED_BY_ITEM:
+                return (host.compute if isinstance(items, np.ndarray) else host.look_into)(function, args[0])
             return function(*map(objects.iterate, args[:1]), *host.fix(args[1:]), **host.fix(kwargs))
         if among(function, _ON_COLLECTIONS):
             return self.on_collection(function, args, kwargs)
-        if among(function, _PURE) or getattr(math, name, None) is function:
-            if args and isinstance(args[0], torch.Tensor):
-                if function is abs:
-                    return abs(args[0])
-                if function in (str, repr, ascii) or (function is format and args[0].ndim):
-                    raise Unsupported("it turns a tensor into text; use .item()")
+        if among(function, _TO_NUMBERS) or getattr(math, name, None) is function:
             return self.pure(function, [*map(self.as_number, args)], kwargs)
+        if among(function, _PURE):
+            on_tensors = any(isinstance(x, torch.Tensor) for x in args)
+            return (
+                self.on_tensors(function, args)
+                if on_tensors and not kwargs
+                else self.pure(function, args, kwargs)
+            )
         from_numpy = getattr(np, name, None) is function if name in vars(np) else False
         scalar_type = isinstance(function, type) and issubclass(function, np.generic)
         if from_numpy and (name in _PURE_NUMPY or scalar_type or isinstance(function, np.ufunc)):
-            if isinstance(function, np.ufunc) and len(args) > function.nin:
-                raise Unsupported(f"np.{name} writes into an array")
             return self.pure(function, args, kwargs, always=True)
         return self.draw(function, args, kwargs)
 
+    def on_tensors(self, function: Any, args: Any) -> Any:
+        if function is abs:
+            return abs(*args)
+        if function is pow:
+            return self.objects.binary(ast.Pow, *args)
+        if function is format:
+            return self.pure(format, [text.for_format(self.objects.tensors, args[0]), *args[1:]], {})
+        if function in (str, repr, ascii):
+            raise text.refuse()
+        raise Unsupported(f"{function.__name__} is given a tensor; use .item()")
+
     def draw(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        generator = getattr(function, "__self__", None)
+        generator = peek(function, "__self__")
         if type(generator) not in _GENERATORS:
             return ABSENT
         if function.__name__ in _NOT_DRAWS:
             raise Unsupported(f"it calls {function.__name__}; do that outside the step")
         self.host.will_draw(generator)
+        picks = type(generator) is random.Random and function.__name__ in _PICKS
+        if picks and args and isinstance(concrete(args[0]), list | tuple | collections.deque):
+            return self.host.look_into(function, *args, **kwargs)
         return self.pure(function, args, kwargs, always=True)
 
     def defer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Print or log once the call is sure to complete, so the arguments must be unchangeable."""
         host = self.host
+        options = dict(kwargs)
+        file = options.pop("file", None)
         values = [x for x in args if not isinstance(x, logging.Logger)]
-        if not all(isinstance(concrete(x), ATOMS) or type(x) is torch.Size for x in values):
+        values += [x for key, x in options.items() if key != "extra"] + [
+            x for _, x in self.objects.pairs(options.get("extra") or {})
+        ]
+        if not all(isinstance(concrete(x), ATOMS) or type(concrete(x)) is torch.Size for x in values):
             raise Unsupported(
                 "it prints or logs something other than numbers and text; use .item() or an f-string"
             )
-        names = [host.operand(x)[1] for x in args] + [f"**{host.operand(kwargs)[1]}"]
+        names = [host.reference(x)[1] for x in args] + [f"**{host.reference(options)[1]}"]
+        if function is print:  # the step may redirect standard output, and put it back
+            stream = host.assign(f"{host.constant(sys)}.stdout") if file is None else host.reference(file)[1]
+            names.append(f"file={stream}")
         host.trace.effects.append(f"{host.constant(function)}({', '.join(names)})")
 
     def on_collection(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         objects = self.objects
         several = len(args) > 1 and function in (min, max)
-        if not several and isinstance(args[0], Varying) and not holds(args[0].value, torch.Tensor):
+        if not several and isinstance(args[0], Varying) and is_readable_now(args[0].value):
             return self.pure(function, args, kwargs)
         items = iter(args) if several else objects.iterate(args[0])
         if function in (any, all):
@@ -166,17 +226,31 @@ class BuiltinCalls:
             return None
         elif name == "append" and objects.is_outside(receiver):
             return self.heap.change_sequence(places.append, receiver, *args)
-        elif isinstance(real, str) and name in ("format", "join"):
-            args = [list(objects.iterate(args[0]))] if name == "join" else [*map(self.as_number, args)]
-            return self.pure(getattr(str, name), [receiver, *args], kwargs)
+        elif isinstance(real, str) and name == "join":
+            return self.pure(str.join, [receiver, list(objects.iterate(args[0]))], kwargs)
+        elif isinstance(real, str) and name == "format" and holds((args, kwargs), torch.Tensor):
+            if not text.names_whole_values(template := self.host.fix(receiver)):
+                raise text.refuse()
+            number = functools.partial(text.for_format, objects.tensors)
+            return self.pure(
+                str.format, [template, *map(number, args)], {key: number(x) for key, x in kwargs.items()}
+            )
+        elif (
+            name == "copy"
+            and objects.is_outside(receiver)
+            and type(real) in (list, collections.deque, *DICTS)
+        ):
+            return self.host.look_into(type(real).copy, receiver)
         elif isinstance(real, ATOMS) or (
-            name in _PURE_METHODS and (objects.is_outside(receiver) or name != "copy")
+            name in _PURE_METHODS and (name != "copy" or type(real) is np.ndarray)
         ):
             return self.pure(getattr(type(real), name), [receiver, *args], kwargs)
-        elif not objects.is_outside(receiver) and name != "sort":
+        elif not objects.is_outside(receiver) and (
+            name in _STORING or self.host.is_constant((receiver, args, kwargs))
+        ):
             self.host.check_private(receiver)
-            keyed = name in ("get", "pop", "setdefault", "insert", "add")
-            return getattr(receiver, name)(*self.host.fix(args[:keyed]), *args[keyed:], **kwargs)
+            keys = _STORING.get(name, 0)
+            return getattr(receiver, name)(*map(self.host.key, args[:keys]), *args[keys:], **kwargs)
         raise Unsupported(f"it calls {type(real).__name__}.{name}; do that outside the step")
 
     def _print(self, *args: Any, **kwargs: Any) -> None:
@@ -192,17 +266,22 @@ class BuiltinCalls:
             value, Varying
         ):
             return self._len(self.heap.settle(value))
-        return self.host.compute(len, value) if self.objects.is_outside(value) else len(value)
+        return self.host.look_into(len, value) if self.objects.is_outside(value) else len(value)
 
     def _isinstance(self, value: Any, kinds: Any) -> bool:
-        self.heap.class_of(concrete(value))
-        return isinstance(concrete(value), self.host.fix(kinds))
+        kinds = self.host.fix(kinds)
+        if isinstance(value, Closure | Method) and not all(is_library(kind) for kind in _classes_in(kinds)):
+            raise Unsupported("it asks for the type of a function that it has made")
+        if not any(getattr(kind, "_is_runtime_protocol", False) for kind in _classes_in(kinds)):
+            self.heap.class_of(concrete(value))
+            return isinstance(concrete(value), kinds)
+        raise Unsupported("isinstance is given a protocol, which looks at attributes that may change")
 
     def _type(self, value: Any) -> type:
         return self.heap.class_of(concrete(value))
 
     def _callable(self, value: Any) -> bool:
-        return callable(concrete(value)) or type(value).__name__ in ("Closure", "Method")
+        return callable(concrete(value)) or isinstance(value, Closure | Method)
 
     def _getattr(self, holder: Any, name: Any, default: Any = ABSENT) -> Any:
         if default is ABSENT:
@@ -228,7 +307,12 @@ class BuiltinCalls:
         return reversed(list(self.objects.iterate(items)))
 
     def _next(self, items: Any, *default: Any) -> Any:
-        return next(self.objects.iterate(items) if hasattr(items, "__next__") else items, *default)
+        item = next(
+            self.objects.iterate(items) if hasattr(type(items), "__next__") else items, *default or [ABSENT]
+        )
+        if item is ABSENT:  # a StopIteration would end one of the interpreter's own loops
+            raise Unsupported("it raises an exception")
+        return item
 
     def _map(self, function: Any, *iterables: Any) -> Any:
         return (
@@ -245,7 +329,7 @@ class BuiltinCalls:
         )
 
     def _set(self, items: Any = ()) -> set[Any]:
-        return set(self.host.fix(list(self.objects.iterate(items))))
+        return set(map(self.host.key, self.objects.iterate(items)))
 
     def _dict(self, source: Any = (), /, **more: Any) -> dict[Any, Any]:
         objects = self.objects
@@ -254,7 +338,18 @@ class BuiltinCalls:
             if isinstance(concrete(source), dict)
             else map(objects.iterate, objects.iterate(source))
         )
-        return {self.host.fix(key): value for key, value in pairs} | more
+        return {self.host.key(key): value for key, value in pairs} | more
+
+
+def _classes_in(kinds: Any) -> list[Any]:
+    members = kinds if isinstance(kinds, tuple) else typing.get_args(kinds)
+    return [cls for member in members for cls in _classes_in(member)] if members else [kinds]
+
+
+def _is_numpys(function: Any) -> bool:
+    owner = peek(function, "__self__") or peek(function, "__objclass__")
+    home = peek(function, "__module__") or type(owner).__module__
+    return owner is np.ndarray or isinstance(function, np.ufunc) or home.startswith("numpy")
 
 
 def _is_data(value: Any) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,28 +13,29 @@ import torch
 from torch import nn
 
 from speedgap.engine import internals, places
-from speedgap.engine.capture import optimizers
+from speedgap.engine.capture import optimizers, schedulers
 from speedgap.engine.capture.attributes import Method
 from speedgap.engine.capture.builtin_calls import BuiltinCalls, among
-from speedgap.engine.capture.heap import is_library
-from speedgap.engine.capture.host import ATOMS, Varying, holds, rebuild
+from speedgap.engine.capture.confinement import is_library_code
 from speedgap.engine.capture.interpreter import Interpreter
 from speedgap.engine.capture.objects import Objects
 from speedgap.engine.capture.scopes import Closure
+from speedgap.engine.capture.values import ATOMS, Varying, holds, peek, rebuild
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
 # Functions in these modules depend on their arguments alone, and change nothing but tensors.
 _TRUSTED = (
-    *(
-        "torch.nn.functional",
-        "torch.functional",
-        "torch._tensor",
-        "torch._jit_internal",
-        "torch.distributions",
-    ),
-    *("torch.nn.utils.clip_grad", "torch.nn.utils.convert_parameters", "torch.autograd.grad_mode"),
-    *("torch.nn.modules.loss", "torch.nn.modules.utils", "torch.nn.modules.activation"),
+    "torch._jit_internal",
+    "torch._tensor",
+    "torch.autograd.grad_mode",
+    "torch.distributions",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch.nn.modules.activation",
+    "torch.nn.modules.loss",
+    "torch.nn.modules.utils",
+    "torch.nn.utils.clip_grad",
 )
 _TRUSTED_C = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 _QUERIES = (torch.is_tensor, torch.is_grad_enabled, torch.get_default_dtype, torch.cuda.is_available)
@@ -52,6 +54,15 @@ class Calls(Objects):
         super().__init__()
         self.interpreter = Interpreter(self)
         self.builtins = BuiltinCalls(self)
+        self.lent: list[tuple[Any, set[str]]] = []  # objects that PyTorch's code was given, and their fields
+
+    def finish(self) -> None:
+        for value, names in self.lent:
+            if vars(value).keys() - names:
+                raise Unsupported(
+                    f"it changes a {type(value).__name__} that outlives it; make that in the step"
+                )
+        self.tensors.finish()
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(function, Closure):
@@ -61,11 +72,11 @@ class Calls(Objects):
                 return self.tensor_method(function.name, [function.receiver, *args], kwargs)
             return self.builtins.method(function.receiver, function.name, args, kwargs)
         if isinstance(function, types.MethodType):
-            if self.is_outside(function):
-                self.host.pin((function.__self__, function.__func__))
+            parts: Any = function.__func__, function.__self__
+            inner, receiver = self.host.pin(parts) if self.is_outside(function) else parts
             if (result := self.builtins.draw(function, args, kwargs)) is not ABSENT:
                 return result
-            return self.call(function.__func__, [function.__self__, *args], kwargs)
+            return self.call(inner, [receiver, *args], kwargs)
         if type(function) is functools.partial:
             parts = function.func, function.args, function.keywords
             inner, first, keywords = self.host.pin(parts) if self.is_outside(function) else parts
@@ -80,26 +91,22 @@ class Calls(Objects):
             return self.python_function(function, args, kwargs)
         if isinstance(function, type):
             return self.construct(function, args, kwargs)
-        if (
-            isinstance(function, nn.Module)
-            and self.heap.on_class(type(function), "__call__") is nn.Module.__call__
-        ):
-            return self.module(function, args, kwargs)
-        name = getattr(function, "__name__", type(function).__name__)
+        name = peek(function, "__name__", type(function).__name__)
         if getattr(torch.Tensor, name, None) is function:
             return self.tensor_method(name, args, kwargs)
         if function is nn.functional.one_hot:
             return self.in_torch(_one_hot, args, kwargs, name)
         if among(function, _QUERIES) or _is_torch_operation(function, name):
             return self.in_torch(function, args, kwargs, name)
-        if isinstance(
-            method := self.heap.on_class(self.heap.class_of(function), "__call__"), types.FunctionType
-        ):
+        method = self.heap.on_class(self.heap.class_of(function), "__call__")
+        if isinstance(method, types.FunctionType):
             return self.call(method, [function, *args], kwargs)
         raise Unsupported(f"{name} may have side effects that cannot be repeated; call it outside the step")
 
     def python_function(self, function: types.FunctionType, args: Any, kwargs: dict[str, Any]) -> Any:
         first: Any = args[0] if args else None
+        if not is_library_code(function):
+            return self.interpreter.call_function(function, args, kwargs)
         if function is nn.Module.__call__:
             return self.module(first, args[1:], kwargs)
         if function is nn.Module.__setattr__ and isinstance(args[2], ATOMS):
@@ -135,11 +142,9 @@ class Calls(Objects):
             optimizer = host.pin(internals.optimizer_behind(function))
             self.heap.write(self.heap.fields(optimizer), internals.SCHEDULER_FLAG, True)
             return self.call(host.pin(internals.step_behind(function)), [optimizer, *args], kwargs)
-        # Decorators copy `__module__`, so the second test rules out a user's wrapper.
-        if (
-            not f"{function.__module__}".startswith("torch.optim")
-            or function.__globals__["__name__"][:6] != "torch."
-        ):
+        # A decorator from elsewhere copies `__module__`.
+        home = function.__globals__["__name__"]
+        if not (f"{function.__module__}".startswith("torch.optim") and home.startswith("torch.")):
             return ABSENT
         if isinstance(first, torch.optim.Optimizer) and function.__name__ == "step":
             return optimizers.step(self, *args, **kwargs)
@@ -147,22 +152,18 @@ class Calls(Objects):
             weights = [weight for _, group in optimizers.groups_of(self, first) for weight in group]
             return optimizers.zero_gradients(self, weights, *args[1:], **kwargs)
         if isinstance(first, torch.optim.lr_scheduler.LRScheduler) and function.__name__ == "step":
-            if not is_library(type(first)):
-                raise Unsupported(f"{type(first).__name__} is not one of PyTorch's; step it outside")
-            groups = [group for group, _ in optimizers.groups_of(self, self.attribute(first, "optimizer"))]
-            host.will_change(id(first), place := places.schedule(first))
-            host.line(f"undo.append(({host.constant(place.put)}, {host.constant(place.get)}()))")
-            host.compute(function, *map(self.builtins.as_number, args), **kwargs)
-            for namespace in (vars(first), *groups):
-                self.heap.forget(namespace)
-            return None
+            if not schedulers.is_stock(first):
+                return ABSENT
+            return schedulers.step(self, function, first, map(self.builtins.as_number, args[1:]), kwargs)
         return ABSENT
 
     def module(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         heap = self.heap
+        heap.require_no_hooks(module)
         if not self.is_outside(module):  # a loss or an activation, made in the step
             return self.in_torch(module, args, kwargs, type(module).__name__)
-        heap.require_no_hooks(module)
+        if not is_library_code(heap.on_class(heap.class_of(module), internals.MODULE_CALL)):
+            raise Unsupported(f"{type(module).__name__} replaces the way in which PyTorch calls a module")
         # PyTorch's larger layers ask many questions about their surroundings, so they run whole.
         whole = (nn.MultiheadAttention, nn.RNNBase, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
         whole += (nn.TransformerEncoder, nn.TransformerDecoder)  # type: ignore[assignment]
@@ -177,17 +178,21 @@ class Calls(Objects):
         fields = heap.fields(module)
         functions = [heap.on_class(type(module), "forward"), heap.read(fields, "forward")]
         functions += [heap.read(fields, key, fixed=True) for key in list(fields)]
-        homes = [f.__globals__["__name__"] for f in functions if isinstance(f, types.FunctionType)]
         return type(module).__module__.startswith("torch.nn.modules") and all(
-            h.startswith("torch.nn") for h in homes
+            is_library_code(f) or isinstance(f, types.BuiltinFunctionType | nn.Module | weakref.ref)
+            for f in functions
+            if callable(f)
         )
 
     def listed(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Arguments with their iterators, and their lists from outside, as plain lists."""
+        """Arguments with their iterators, and their lists and tuples from outside, as plain ones."""
 
         def plain(value: Any) -> Any:
-            once = hasattr(type(value), "__next__") or (type(value) is list and self.is_outside(value))
-            return list(self.iterate(value)) if once else value
+            if hasattr(type(value), "__next__") or (type(value) is list and self.is_outside(value)):
+                value = list(self.iterate(value))
+            elif _is_sequence(value):
+                value = self.host.fix(value, deep=False)
+            return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
         return [*map(plain, args)], {key: plain(value) for key, value in kwargs.items()}
 
@@ -195,7 +200,7 @@ class Calls(Objects):
         """Whether PyTorch can take `value` without running the user's code or reading unwatched state."""
         if isinstance(value, (*ATOMS, torch.Tensor, torch.Generator, Varying, slice, type)):
             return True
-        if type(value) in (dict, list) and self.is_outside(value):
+        if isinstance(value, dict | list) and self.is_outside(value):
             return False
         if isinstance(value, tuple | list | dict):
             return all(map(self.is_inert, value.values() if isinstance(value, dict) else value))
@@ -211,13 +216,16 @@ class Calls(Objects):
         values = [
             self.heap.read(fields, key, fixed=not isinstance(fields[key], torch.Tensor)) for key in keys
         ]
-        return all(map(self.is_inert, self.listed(values, {})[0]))
+        values = self.listed(values, {})[0]
+        # A distribution keeps what it computes on demand, which the real call then has to do again.
+        self.host.save(places.fields(value))
+        self.lent.append((value, set(keys) | {"prev"}))
+        return not holds(values, Varying) and all(map(self.is_inert, values))
 
     def inert_or_refuse(
         self, args: Any, kwargs: dict[str, Any], name: str
     ) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self.listed(args, kwargs)
-        args, kwargs = [self.host.fix(x) if _is_sequence(x) else x for x in args], kwargs
         if not self.is_inert((args, kwargs)):
             raise Unsupported(f"{name} is given an object that cannot be watched for changes")
         return args, kwargs
@@ -251,29 +259,43 @@ class Calls(Objects):
     def make_tensor(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if args and isinstance(args[0], torch.Tensor):
             return self.in_torch(function, args, kwargs, "tensor")
-        if holds(args, torch.Tensor):
+        if holds((args, kwargs), torch.Tensor):
             raise Unsupported("it builds a tensor from a list of tensors; use torch.stack")
-        if holds((args, kwargs), Varying) or any(map(self.is_outside, args)):
+        if not self.host.is_constant((args, kwargs)):
             return self.tensors.from_host(function, args, kwargs)
         return function(*args, **kwargs)
 
     def construct(self, cls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        maker = self.heap.on_class(type(cls), "__call__")
+        if isinstance(maker, types.FunctionType):
+            return self.call(maker, [cls, *args], kwargs)
         if cls in _PLAIN_CLASSES or cls.__module__.startswith(_TRUSTED):
             return self.in_torch(cls, args, kwargs, cls.__name__)
-        if cls is types.SimpleNamespace or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        if cls is types.SimpleNamespace:
+            return cls(**self.builtins.call(dict, args, kwargs))
+        if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+            self._require_constant_defaults(cls, [*cls._field_defaults.values()])
             return cls(*args, **kwargs)
         initialiser = self.heap.on_class(cls, "__init__")
         if issubclass(cls, nn.Module) or cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
             raise Unsupported(f"it makes a {cls.__name__}; make it outside the step")
         if hasattr(cls, "__dataclass_fields__") and initialiser.__code__.co_filename == "<string>":
-            made = [field.default_factory for field in dataclasses.fields(cls)]
-            if hasattr(cls, "__post_init__") or any(f not in (dataclasses.MISSING, list, dict) for f in made):
+            fields = dataclasses.fields(cls)
+            factories = {field.default_factory for field in fields} - {dataclasses.MISSING, list, dict}
+            if hasattr(cls, "__post_init__") or factories:
                 raise Unsupported(f"{cls.__name__} runs code when it is made; use a plain dataclass")
+            self._require_constant_defaults(
+                cls, [x.default for x in fields if x.default is not dataclasses.MISSING]
+            )
             return cls(*args, **kwargs)
         instance = rebuild(cls, {})
         if initialiser is not object.__init__ or args or kwargs:
             self.call(initialiser, [instance, *args], kwargs)
         return instance
+
+    def _require_constant_defaults(self, cls: type, defaults: list[Any]) -> None:
+        if not self.host.is_constant([self.host.pin(default) for default in defaults]):
+            raise Unsupported(f"{cls.__name__} has a default that may change; make it outside the step")
 
 
 @contextlib.contextmanager

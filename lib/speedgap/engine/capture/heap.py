@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from speedgap.engine import internals, places
-from speedgap.engine.capture.host import Host, Varying, concrete, is_plain_dict
+from speedgap.engine.capture.host import Host
+from speedgap.engine.capture.values import Varying, concrete, is_plain_dict
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -51,13 +52,14 @@ class Heap:
                 value = host.adopt(fetch.format(host.constant(namespace), host.constant(key)), value)
             else:
                 self.assumptions.slots.setdefault(id(namespace), (namespace, {}))[1][key] = value
-                value = self.host.pin(value)
+                value = self.host.hold(value) if modules and type(value) is list else self.host.pin(value)
             self.current[id(namespace), key] = value
         return self.current[id(namespace), key]
 
     def write(self, namespace: dict[Any, Any], key: Any, value: Any) -> None:
         host = self.host
         (real_key, key_name), (real, name) = host.operand(key), host.publish(value)
+        host.check_unshared(namespace)
         host.will_change((id(namespace), real_key), places.slot(namespace, real_key))
         host.line(f"{host.constant(places.store)}(undo, {host.constant(namespace)}, {key_name}, {name})")
         namespace[real_key] = real
@@ -77,12 +79,15 @@ class Heap:
         if not namespace:
             self.require_empty(namespace, "")
         else:
-            keys = tuple(map(self.host.pin, namespace))
+            keys = tuple(namespace)
+            self.host.pin(keys)
             self.host.require(f"tuple({self.host.constant(namespace)}) == {self.host.constant(keys)}")
         return list(namespace)
 
     def items_of(self, items: list[Any]) -> list[Any]:
         """A list whose members are assumed to stay the same."""
+        if id(items) in self.host.trace.places:
+            return self.host.fix(Varying(items, self.host.constant(items)), deep=False)
         start = internals.word(id(items), internals.LIST_ITEMS)
         for index in (internals.LENGTH, internals.LIST_ITEMS):
             self.watch_word(id(items) + internals.WORD * index, items)
@@ -132,10 +137,11 @@ class Heap:
 
     def change_sequence(self, helper: Any, items: Any, *arguments: Any) -> None:
         """Apply `places.append` or `places.replace_item` to a list or a deque."""
-        host, (real, name) = self.host, self.host.operand(items)
+        host, (real, name) = self.host, self.host.reference(items)
         if type(real) not in (list, deque):
             raise Unsupported(f"it writes into a {type(real).__name__}; do that outside the step")
         values, names = zip(*map(host.publish, arguments), strict=True)
+        host.check_unshared(real)
         host.will_change(id(real), places.sequence(real))
         host.line(f"{host.constant(helper)}(undo, {name}, {', '.join(names)})")
         helper([], real, *values)
@@ -143,15 +149,20 @@ class Heap:
     def settle(self, value: Any) -> Any:
         """The object itself, assumed to be the same one on every call, so that it can be changed."""
         if isinstance(value, Varying):
-            self.host.require(f"{value.name} is {self.host.constant(value.value)}")
-            return self.host.pin(value.value)
+            if value.name != (constant := self.host.constant(value.value)):
+                self.host.require(f"{value.name} is {constant}")
+            if isinstance(value.value, tuple):
+                return self.host.fix(value, deep=False)
+            return self.host.hold(value.value)
         return value
 
     def dict_item(self, mapping: Any, key: Any) -> Any:
         """An item of an outside dict, or ABSENT."""
         host = self.host
         if isinstance(mapping, Varying) or not isinstance(concrete(key), str | torch.Tensor):
-            return host.compute(dict.get, mapping, key, host.pin(ABSENT))
+            if id(key) in host.outside and type(key).__hash__ is object.__hash__:
+                return host.look_into(_item_by_identity, (mapping, key))
+            return host.look_into(dict.get, mapping, key, host.pin(ABSENT))
         key = host.fix(key)
         if isinstance(key, torch.Tensor) and not host.tensors.inputs[id(key)].fixed:
             host.require(f"{host.tensors.name_of(key)} is {host.constant(key)}")
@@ -159,7 +170,9 @@ class Heap:
 
     def dict_pairs(self, mapping: Any) -> list[tuple[Any, Any]]:
         host = self.host
-        keys = host.fix(host.compute(tuple, mapping)) if isinstance(mapping, Varying) else self.keys(mapping)
+        keys = (
+            host.fix(host.look_into(tuple, mapping)) if isinstance(mapping, Varying) else self.keys(mapping)
+        )
         return [(key, self.dict_item(mapping, key)) for key in keys]
 
     def is_outside_dict(self, value: Any) -> bool:
@@ -179,10 +192,15 @@ class Heap:
 
     def require_no_hooks(self, module: torch.nn.Module) -> None:
         hooks = [self.read(*slot) for slot in internals.global_hook_slots()["module"]]
-        hooks += [self.read(self.fields(module), name) for name in internals.MODULE_HOOKS]
+        if id(module) in self.host.outside:
+            hooks += [self.read(self.fields(module), name) for name in internals.MODULE_HOOKS]
         for registered in hooks:
             self.require_empty(registered, f"a hook is registered on {type(module).__name__}")
 
 
+def _item_by_identity(pair: tuple[dict[Any, Any], Any]) -> Any:
+    return dict.get(*pair, ABSENT)
+
+
 def _is_model_part(value: Any) -> bool:
-    return isinstance(value, torch.nn.Module | torch.nn.Parameter | torch.optim.Optimizer)
+    return issubclass(type(value), torch.nn.Module | torch.nn.Parameter | torch.optim.Optimizer)

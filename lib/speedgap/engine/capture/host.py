@@ -1,78 +1,33 @@
 """The host program: the Python that a replay still runs, on values that may differ from call to call."""
 
-import dataclasses
+import enum
+import math
 import operator
 import types
-from collections import OrderedDict, defaultdict, deque
-from typing import Any
+from collections import OrderedDict, deque
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from speedgap.engine import places
 from speedgap.engine.capture.recorder import Recorder
+from speedgap.engine.capture.sharing import is_readable_now
+from speedgap.engine.capture.values import (
+    ATOMS,
+    DICTS,
+    NUMBERS,
+    Varying,
+    concrete,
+    holds,
+    is_record,
+    make_tuple,
+    rebuild,
+)
 from speedgap.engine.trace import Trace, Unsupported
 
-NUMBERS = (bool, int, float)
-DICTS = (dict, OrderedDict, defaultdict)
-# Values that cannot change, and hide nothing that can.
-ATOMS = (
-    *(
-        *NUMBERS,
-        complex,
-        str,
-        bytes,
-        type(None),
-        type(...),
-        type(NotImplemented),
-        range,
-        np.generic,
-        np.dtype,
-    ),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-)
 _MOST_EVENTS = 20_000
 _LONGEST_UNROLLED = 2000
-
-
-class Varying:
-    """A value that the host program computes afresh on each call, with what it was in this one."""
-
-    __slots__ = ("name", "value")
-
-    def __init__(self, value: Any, name: str) -> None:
-        self.value, self.name = value, name
-
-    def _leaked(self, *_: Any) -> Any:
-        raise Unsupported("a value that changes between calls reaches code that cannot be followed")
-
-    __bool__ = __eq__ = __hash__ = __str__ = __repr__ = __format__ = _leaked
-
-
-def concrete(value: Any) -> Any:
-    return value.value if isinstance(value, Varying) else value
-
-
-def is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(type(value)) or type(value) is types.SimpleNamespace
-
-
-def is_plain_dict(value: Any) -> bool:
-    """A dict, or a subclass such as a settings object that stores and finds items as one does."""
-    cls, methods = type(value), ("__getitem__", "__setitem__", "__contains__", "__iter__", "get")
-    return cls in DICTS or (
-        issubclass(cls, dict) and all(getattr(cls, m) is getattr(dict, m) for m in methods)
-    )
-
-
-def rebuild(cls: type, fields: dict[str, Any]) -> Any:
-    instance = cls.__new__(cls)  # type: ignore[call-overload]
-    vars(instance).update(fields)
-    return instance
-
-
-def make_tuple(cls: type, items: Any) -> Any:
-    return cls._make(items) if hasattr(cls, "_make") else cls(items)
 
 
 class Host:
@@ -108,8 +63,12 @@ class Host:
     def will_change(self, key: Any, place: places.Place) -> None:
         if key not in self.trace.places:
             self.trace.places[key] = place
-            with self.tensors.paused():
-                self.saved.saved.insert(0, (place, place.get()))  # undone newest first
+            self.save(place)
+
+    def save(self, place: places.Place) -> None:
+        """It is put back when the trial ends."""
+        with self.tensors.paused():
+            self.saved.saved.insert(0, (place, place.get()))  # undone newest first
 
     def will_draw(self, generator: Any) -> None:
         if ("stream", id(generator)) not in self.trace.places:
@@ -122,13 +81,20 @@ class Host:
             block = self.tensors.add_input(value, self.constant(value), fixed=True)
             if not block.fixed:
                 self.require(f"{block.name} is {self.constant(value)}")
-        elif isinstance(value, np.ndarray):  # the same array, but its contents may change
+        elif isinstance(value, np.ndarray | list | deque):  # the same object, but its contents may change
             return Varying(value, self.constant(value))
         elif isinstance(value, tuple):
             items = [self.pin(item) for item in value]
+            if type(value).__dictoffset__ and vars(value):
+                return Varying(value, self.constant(value))
             return make_tuple(type(value), items) if holds(items, Varying) else value
-        elif not isinstance(value, ATOMS):
-            self.outside[id(value)] = value
+        elif not isinstance(value, ATOMS) or type(value).__dictoffset__:
+            self.hold(value)
+        return value
+
+    def hold(self, value: Any) -> Any:
+        """The same, for an object that the caller will watch itself."""
+        self.outside[id(value)] = value
         return value
 
     def adopt(self, expression: str, value: Any) -> Any:
@@ -153,7 +119,16 @@ class Host:
 
     def compute(self, function: Any, *args: Any, template: str = "", **kwargs: Any) -> Any:
         """Call a function without side effects, now and on every replay."""
-        values, names = zip(*map(self.operand, args), strict=True) if args else ((), ())
+        return self._call(function, [*map(self.operand, args)], template, kwargs)
+
+    def look_into(self, function: Any, holder: Any, *args: Any, template: str = "", **kwargs: Any) -> Any:
+        """The same for one that counts, picks or copies what `holder` holds, and does not read it."""
+        return self._call(function, [self.reference(holder), *map(self.operand, args)], template, kwargs)
+
+    def _call(
+        self, function: Any, operands: list[tuple[Any, str]], template: str, kwargs: dict[str, Any]
+    ) -> Any:
+        values, names = [value for value, _ in operands], [name for _, name in operands]
         options = {key: self.operand(value) for key, value in kwargs.items()}
         with self.tensors.forbidden():
             result = function(*values, **{key: value for key, (value, _) in options.items()})
@@ -163,30 +138,49 @@ class Host:
 
     def operand(self, value: Any) -> tuple[Any, str]:
         """A value for the host program to read: as it is now, and as an expression."""
-        return self._spell(value, keep=False)
+        return self._spell(value, "read")
+
+    def reference(self, value: Any) -> tuple[Any, str]:
+        """The same, for a value whose contents are only passed along."""
+        return self._spell(value, "pass")
 
     def publish(self, value: Any) -> tuple[Any, str]:
         """The same, for a value that outlives the call."""
-        return self._spell(value, keep=True)
+        return self._spell(value, "keep")
 
-    def _spell(self, value: Any, keep: bool) -> tuple[Any, str]:
-        if isinstance(value, Varying):
-            return value.value, value.name
+    def _require_readable(self, value: Any, name: str) -> None:
+        """Host code runs before the kernels have computed or written any tensor."""
+        if isinstance(value, (*ATOMS, type, enum.Enum, torch.Size)) or value is places.ABSENT:
+            return
+        changed = self.tensors.changed_inputs()
+        if not is_readable_now(value, [block.tensor for block in changed]):
+            raise Unsupported(
+                f"plain Python or NumPy reads a {type(value).__name__} that holds tensors or other objects, "
+                "or shares memory with a tensor that the step changes; keep numbers from .item() in it"
+            )
+        if type(value) is np.ndarray and not value.dtype.hasobject and not changed:
+            self.require(f"not {name}.dtype.hasobject")
+        else:
+            tensors = "".join(f"{block.name}, " for block in changed)
+            self.line(f"if not {self.constant(is_readable_now)}({name}, ({tensors})): raise Miss")
+
+    def _spell(self, value: Any, purpose: Literal["read", "pass", "keep"]) -> tuple[Any, str]:
+        keep = purpose == "keep"
         if isinstance(value, torch.Tensor):
             if not keep:
                 raise Unsupported("a tensor's contents are used by plain Python or NumPy; use .item()")
             return value, self.tensors.name_of(value)
-        if id(value) in self.published:
-            return self.published[id(value)][1:]
-        if isinstance(value, (*ATOMS, type, types.BuiltinFunctionType)) or id(value) in self.outside:
-            return value, self.constant(value)
+        if known := self._known_as(value):
+            if purpose == "read":
+                self._require_readable(*known)
+            return known
         if isinstance(value, slice):
-            bounds, name = self._spell((value.start, value.stop, value.step), keep)
+            bounds, name = self._spell((value.start, value.stop, value.step), purpose)
             return slice(*bounds), f"slice(*{name})"
         cls = type(value)
         if isinstance(value, tuple) or cls is list:
             real: Any
-            pairs = [self._spell(item, keep) for item in value]
+            pairs = [self._spell(item, purpose) for item in value]
             real, name = [item for item, _ in pairs], f"({''.join(f'{name}, ' for _, name in pairs)})"
             if cls is list:
                 name = f"[{name[1:-1]}]"
@@ -194,10 +188,10 @@ class Host:
                 real = make_tuple(cls, real)
                 name = name if cls is tuple else f"{self.constant(make_tuple)}({self.constant(cls)}, {name})"
         elif cls in (dict, OrderedDict):
-            real, name = self._spell(list(value.items()), keep)
+            real, name = self._spell(list(value.items()), purpose)
             real, name = cls(real), f"{self.constant(cls)}({name})"
         elif is_record(value) and hasattr(value, "__dict__"):
-            real, name = self._spell(vars(value), keep)
+            real, name = self._spell(vars(value), purpose)
             real, name = rebuild(cls, real), f"{self.constant(rebuild)}({self.constant(cls)}, {name})"
         else:
             raise Unsupported(
@@ -207,6 +201,31 @@ class Host:
             name = self.assign(name)
             self.published[id(value)] = value, real, name
         return real, name
+
+    def _known_as(self, value: Any) -> tuple[Any, str] | None:
+        """For a value that the host program does not have to build."""
+        if isinstance(value, Varying):
+            return value.value, value.name
+        if id(value) in self.published:
+            return self.published[id(value)][1:]
+        if isinstance(value, (*ATOMS, type, types.BuiltinFunctionType)) or id(value) in self.outside:
+            return value, self.constant(value)
+        return None
+
+    def is_constant(self, value: Any) -> bool:
+        """Whether it is the same on every call, through and through."""
+        if isinstance(value, (*ATOMS, type, enum.Enum, types.UnionType)):
+            return True
+        if id(value) in self.outside or not isinstance(value, tuple | list | dict | set | frozenset | slice):
+            return False
+        if isinstance(value, slice):
+            return self.is_constant((value.start, value.stop, value.step))
+        return all(map(self.is_constant, value.items() if isinstance(value, dict) else value))
+
+    def check_unshared(self, real: Any) -> None:
+        """The step still has its own copy of what it published, which would not follow a change."""
+        if any(real is copy for _, copy, _ in self.published.values()):
+            raise Unsupported(f"a {type(real).__name__} is changed after it was stored; fill it first")
 
     def check_private(self, value: Any) -> None:
         if id(value) in self.published:
@@ -219,12 +238,26 @@ class Host:
         return len(value.value)
 
     def item(self, container: Any, key: Any) -> Any:
-        return self.compute(operator.getitem, container, key, template="{}[{}]")
+        # An array's item may be a copy of its memory.
+        call = self.compute if isinstance(concrete(container), np.ndarray) else self.look_into
+        return call(operator.getitem, container, key, template="{}[{}]")
 
     def truth(self, value: Varying) -> bool:
+        if isinstance(value.value, np.ndarray):
+            self.operand(value)
         truth = bool(value.value)
         self.require(value.name if truth else f"not {value.name}")
         return truth
+
+    def key(self, value: Any) -> Any:
+        """`value` as a key of a dict or a member of a set that the step has made."""
+        if (
+            isinstance(value, torch.Tensor)
+            and (block := self.tensors.inputs.get(id(value)))
+            and not block.fixed
+        ):
+            self.require(f"{block.name} is {self.constant(value)}")
+        return self.fix(value)
 
     def fix(self, value: Any, *, deep: bool = True) -> Any:
         """`value` as a constant: a replay is right only while it stays so."""
@@ -232,7 +265,11 @@ class Host:
             real = value.value
             if isinstance(real, ATOMS):
                 self.require(f"{value.name} == {self.constant(real)}")
-                return real
+                if isinstance(real, float | np.floating) and not real:  # equal to its negative
+                    self.require(
+                        f"{self.constant(math.copysign)}(1, {value.name}) == {math.copysign(1, real)}"
+                    )
+                return self.pin(real)
             if isinstance(real, tuple | list):
                 items = [self.item(value, index) for index in range(self.length(value))]
                 value = make_tuple(tuple if isinstance(real, torch.Size) else type(real), items)
@@ -248,16 +285,3 @@ class Host:
             return {key: self.fix(item) for key, item in value.items()}
         items = [self.fix(item) for item in value]
         return items if isinstance(value, list) else make_tuple(type(value), items)
-
-
-def holds(value: Any, kind: Any) -> bool:
-    """Whether a `kind` is `value`, or anywhere in its tuples, lists, dicts and slices."""
-    if isinstance(value, slice):
-        value = (value.start, value.stop, value.step)
-    elif isinstance(value, dict):
-        value = list(value.values())
-    return (
-        any(holds(item, kind) for item in value)
-        if isinstance(value, tuple | list)
-        else isinstance(value, kind)
-    )

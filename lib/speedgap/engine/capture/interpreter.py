@@ -4,16 +4,15 @@ It follows one path. Any exception ends the trial, so `except` clauses never run
 """
 
 import ast
-import builtins
 import inspect
 import types
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from speedgap.engine.capture.host import Varying
-from speedgap.engine.capture.scopes import Closure, Scope, bind, mangled, outermost
+from speedgap.engine.capture.scopes import Closure, Scope, mangled, new_scope, outermost
 from speedgap.engine.capture.source import Definition, definition
+from speedgap.engine.capture.values import Varying
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -46,8 +45,7 @@ class Interpreter:
         return self.call_closure(Closure(node, outermost(function), defaults, keywords), args, kwargs)
 
     def call_closure(self, closure: Closure, args: Any, kwargs: dict[str, Any]) -> Any:
-        node, outer = closure.node, closure.scope
-        scope = Scope(outer.function, outer, bind(closure, args, kwargs), owner=outer.owner)
+        node, scope = closure.node, new_scope(closure, args, kwargs)
         self.stack.append([scope.function.__code__.co_filename, node.lineno])
         if isinstance(node, ast.Lambda):
             result = self.evaluate(node.body, scope)
@@ -96,9 +94,9 @@ class Interpreter:
                         if item.optional_vars:
                             self.assign(item.optional_vars, entered, scope)
                     return self.run(body, scope)
-            case ast.Try(body, _, otherwise, final):
-                leaving = self.run(body, scope) or self.run(otherwise, scope)
-                return self.run(final, scope) or leaving
+            case ast.Try():
+                leaving = self.attempt(node, scope) or self.run(node.orelse, scope)
+                return self.run(node.finalbody, scope) or leaving
             case ast.Assert(test):
                 if __debug__ and not self.holds(test, scope):
                     raise Unsupported("it raises an exception")
@@ -109,18 +107,25 @@ class Interpreter:
                 for wrapper in reversed(wrappers):
                     function = objects.call(wrapper, [function], {})
                 self.store_name(name, function, scope)
-            case ast.Global(names) | ast.Nonlocal(names):
-                scope.outer.update(dict.fromkeys(names, type(node)))
             case ast.Delete(targets) if all(getattr(t, "id", "") in scope.variables for t in targets):
                 for target in targets:
                     scope.variables[target.id] = ABSENT  # type: ignore[attr-defined]
-            case ast.Pass():
+            case ast.Pass() | ast.Global() | ast.Nonlocal():
                 pass
             case _:
                 raise Unsupported(
                     f"this {type(node).__name__.lower()} statement cannot be followed; move it out"
                 )
         return None
+
+    def attempt(self, node: ast.Try, scope: Scope) -> _Exit | None:
+        try:
+            return self.run(node.body, scope)
+        except (TypeError, AttributeError) as error:
+            # These two would be taken to mean that the step cannot use its arguments.
+            if node.handlers:
+                raise Unsupported(f"it raises {error!r} in a try block") from None
+            raise
 
     def loop(self, node: ast.For | ast.While, scope: Scope) -> _Exit | None:
         if isinstance(node, ast.For):
@@ -178,7 +183,7 @@ class Interpreter:
                 return scope.variables
             scope = scope.parent
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        return None if scope else cells.get(name)
+        return cells.get(name) if scope is None else None
 
     def load_name(self, name: str, scope: Scope) -> Any:
         home, function = self._home(name, scope), scope.function
@@ -186,10 +191,8 @@ class Interpreter:
             return self.heap.cell(home)
         if home is not None:
             value = home[name]
-        elif name in function.__code__.co_varnames and name not in function.__code__.co_names:
-            value = ABSENT  # a local that has not been assigned
-        elif (value := self.heap.read(function.__globals__, name)) is ABSENT:
-            value = self.heap.read(vars(builtins), name)
+        elif (value := self.heap.read(function.__globals__, mangled(name, scope))) is ABSENT:
+            value = self.heap.read(function.__builtins__, name)  # type: ignore[attr-defined]
         if value is ABSENT:
             raise Unsupported(f"{name} is not defined")
         return value
@@ -199,7 +202,7 @@ class Interpreter:
         if isinstance(home, types.CellType):
             self.heap.write_cell(home, value)
         elif home is None:
-            self.heap.write(scope.function.__globals__, name, value)
+            self.heap.write(scope.function.__globals__, mangled(name, scope), value)
         else:
             home[name] = value
 
@@ -219,7 +222,7 @@ class Interpreter:
             if key is None:
                 found.update(self.objects.pairs(self.evaluate(value, scope)))
             else:
-                key = key if isinstance(key, str) else self.host.fix(self.evaluate(key, scope))
+                key = key if isinstance(key, str) else self.host.key(self.evaluate(key, scope))
                 found[key] = self.evaluate(value, scope)
         return found
 
@@ -283,7 +286,7 @@ class Interpreter:
             case ast.Tuple(items) | ast.List(items):
                 return (tuple if isinstance(node, ast.Tuple) else list)(self.spread(items, scope))
             case ast.Set(items):
-                return set(self.host.fix(self.spread(items, scope)))
+                return set(map(self.host.key, self.spread(items, scope)))
             case ast.Dict(keys, values):
                 return self.pairs(zip(keys, values, strict=True), scope)
             case ast.Slice(lower, upper, step):
@@ -294,7 +297,7 @@ class Interpreter:
                 return list(self.comprehend(element, clauses, scope))
             case ast.DictComp(key, value, clauses):
                 return {
-                    self.host.fix(k): v for k, v in self.comprehend(ast.Tuple([key, value]), clauses, scope)
+                    self.host.key(k): v for k, v in self.comprehend(ast.Tuple([key, value]), clauses, scope)
                 }
             case ast.Lambda():
                 return self.closure(node, scope)

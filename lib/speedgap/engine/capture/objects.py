@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from speedgap.engine import places
+from speedgap.engine.capture import text
 from speedgap.engine.capture.attributes import CONTAINERS, Attributes, Method
-from speedgap.engine.capture.host import ATOMS, DICTS, Varying, concrete, holds, is_record
+from speedgap.engine.capture.values import ATOMS, DICTS, Varying, concrete, holds, is_record
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -28,6 +29,7 @@ _OPERATORS: dict[type, tuple[str, str]] = {
     **{ast.USub: ("neg", "-"), ast.UAdd: ("pos", "+"), ast.Invert: ("invert", "~")},
 }
 _OPERANDS = (*ATOMS, *CONTAINERS, np.ndarray, type, enum.Enum, types.UnionType)
+_IN_PLACE_METHODS: dict[tuple[type, type], str] = {(ast.Add, list): "extend", (ast.BitOr, dict): "update"}
 _IDENTITY_TESTS = (object.__eq__, type(None).__eq__)
 _CONTEXTS = (torch.no_grad, torch.enable_grad, torch.inference_mode, torch.set_grad_enabled)
 
@@ -48,7 +50,7 @@ class Objects(Attributes):
             return value
         if self.is_outside(holder):
             holder = list(self.iterate(holder))
-        return holder[host.fix(key)]
+        return holder[host.key(key)]
 
     def set_item(self, holder: Any, key: Any, value: Any) -> None:
         if isinstance(holder, torch.Tensor):
@@ -62,7 +64,7 @@ class Objects(Attributes):
             self.heap.change_sequence(places.replace_item, holder, key, value)
         elif not self.is_outside(holder) and type(holder) in (list, *DICTS):
             self.host.check_private(holder)
-            holder[self.host.fix(key)] = list(self.iterate(value)) if isinstance(key, slice) else value
+            holder[self.host.key(key)] = list(self.iterate(value)) if isinstance(key, slice) else value
         elif isinstance(holder, Varying) or self.special(holder, "__setitem__", key, value) is ABSENT:
             raise Unsupported(f"it writes into a {type(concrete(holder)).__name__}; do that outside the step")
 
@@ -87,7 +89,7 @@ class Objects(Attributes):
         if type(value) is list and self.is_outside(value):
             return iter(self.heap.items_of(value))
         if type(value) in (set, frozenset) and self.is_outside(value):
-            return self.iterate(host.compute(tuple, value))
+            return self.iterate(host.look_into(tuple, value))
         if self.is_outside(value) or items is value or not hasattr(type(value), "__iter__"):
             raise Unsupported(f"it iterates over a {type(value).__name__}; take the items outside the step")
         return iter(value)
@@ -109,11 +111,10 @@ class Objects(Attributes):
         for name in ("__bool__", "__len__"):
             if (result := self.special(value, name)) is not ABSENT:
                 return self.truth(result)
-        return (
-            self.truth(self.host.compute(bool, value))
-            if self.is_outside(value) and hasattr(value, "__len__")
-            else bool(value)
-        )
+        may_be_false = hasattr(type(value), "__len__") or hasattr(type(value), "__bool__")
+        if may_be_false and self.is_outside(value):
+            return self.truth(self.host.look_into(bool, value))
+        return bool(value)
 
     def unary(self, op: type, value: Any) -> Any:
         if op is ast.Not:
@@ -122,6 +123,8 @@ class Objects(Attributes):
         if isinstance(value, Varying):
             return self.host.compute(getattr(operator, name), value, template=f"{symbol}{{}}")
         result = ABSENT if isinstance(value, (*ATOMS, torch.Tensor)) else self.special(value, f"__{name}__")
+        if result is ABSENT and self.is_outside(value):
+            return self.host.compute(getattr(operator, name), value)
         return getattr(operator, name)(value) if result is ABSENT else result
 
     def binary(self, op: type, a: Any, b: Any, *, in_place: bool = False) -> Any:
@@ -133,33 +136,52 @@ class Objects(Attributes):
         name, symbol = _OPERATORS[op]
         mutable = in_place and not isinstance(concrete(a), (*ATOMS, tuple))
         function = getattr(operator, f"__{'i' * mutable}{name}__")
+        if op is ast.Mod and isinstance(concrete(a), str) and holds(b, torch.Tensor):
+            a = host.fix(a)
+            b = text.for_percent(self.tensors, a, b if isinstance(b, tuple) else (b,))
+            if holds(b, torch.Tensor):
+                raise text.refuse()
+        if not isinstance(a, Varying | torch.Tensor):
+            for method in dict.fromkeys([f"__{'i' * mutable}{name}__", f"__{name}__"]):
+                if (result := self.special(a, method, b)) is not ABSENT and result is not NotImplemented:
+                    return result
+        values = [concrete(a), concrete(b)]
+        kinds = " and a ".join(type(value).__name__ for value in values)
         if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+            if not all(isinstance(x, (*ATOMS, torch.Tensor, np.ndarray)) for x in values) or isinstance(
+                a, bytes
+            ):
+                raise Unsupported(f"it applies {symbol} to a {kinds}")
             if mutable and not isinstance(a, torch.Tensor):
                 raise Unsupported(f"a tensor is combined into a {type(concrete(a)).__name__} in place")
             return self.tensors.call(function, [a, b], {}, name=name)
-        if mutable and type(concrete(a)) is list and op is ast.Add:
-            self.call(Method(a, "extend"), [b], {})
+        if mutable and (method := _IN_PLACE_METHODS.get((op, type(values[0])), "")):
+            self.call(Method(a, method), [b], {})
             return a
-        method = f"__{function.__name__.strip('_')}__"
-        if not isinstance(a, Varying) and (result := self.special(a, method, b)) is not ABSENT:
-            return result
-        values = [concrete(a), concrete(b)]
-        kinds = " and a ".join(type(value).__name__ for value in values)
-        by_identity = op in (ast.Eq, ast.NotEq) and all(type(x).__eq__ in _IDENTITY_TESTS for x in (a, b))
-        if not (by_identity or all(isinstance(value, _OPERANDS) for value in values)):
+        if op in (ast.Eq, ast.NotEq) and all(type(x).__eq__ in _IDENTITY_TESTS for x in (a, b)):
+            return function(a, b)
+        if not all(isinstance(value, _OPERANDS) for value in values):
             raise Unsupported(f"it applies {symbol} to a {kinds}")
         if mutable:
             host.check_private(a)
-            if self.is_outside(a):
+            if not host.is_constant((a, b)):
                 raise Unsupported(f"it applies {symbol}= to a {kinds}; assign a new one instead")
-        arrays = any(isinstance(value, np.ndarray) for value in values)
+        return self._combine(op, function, a, b)
+
+    def _combine(self, op: type, function: Any, a: Any, b: Any) -> Any:
+        """An operator on numbers, text, arrays and containers."""
+        host, values = self.host, [concrete(a), concrete(b)]
+        arrays = any(isinstance(value, np.ndarray | np.generic) for value in values)
         if op in (ast.Add, ast.Mult) and not arrays and any(isinstance(x, list | tuple) for x in values):
-            return function(
-                *(list(self.iterate(x)) if id(x) in host.outside else host.fix(x, deep=False) for x in (a, b))
+            a, b = (
+                list(self.iterate(x)) if id(x) in host.outside else host.fix(x, deep=False) for x in (a, b)
             )
-        if holds((a, b), Varying) or any(self.is_outside(x) and isinstance(x, CONTAINERS) for x in (a, b)):
-            return host.compute(function, a, b, template=f"{{}} {symbol} {{}}")
-        return function(a, b)
+            return function(a, b)
+        if op is ast.BitOr and all(type(value) is dict for value in values):
+            return dict(self.pairs(a)) | dict(self.pairs(b))
+        if host.is_constant((a, b)) and not (arrays and any(isinstance(x, list | tuple) for x in values)):
+            return function(a, b)
+        return host.compute(function, a, b, template=f"{{}} {_OPERATORS[op][1]} {{}}")
 
     def _identical(self, a: Any, b: Any) -> bool:
         if type(concrete(a)) is not type(concrete(b)):
@@ -169,7 +191,7 @@ class Objects(Attributes):
             if a is not b and id(a) in inputs and id(b) in inputs:
                 self.host.require(f"{inputs[id(a)].name} is not {inputs[id(b)].name}")
         elif isinstance(a, Varying) or isinstance(b, Varying):
-            return self.truth(self.host.compute(operator.is_, a, b))
+            return self.truth(self.host.look_into(_are_one, (a, b)))
         return a is b
 
     def _contains(self, container: Any, value: Any) -> bool:
@@ -182,15 +204,28 @@ class Objects(Attributes):
             return self.truth(found)
         if self.is_outside(container) or holds((container, value), Varying):
             _require_builtin(concrete(container), "__contains__")
-            return self.truth(self.host.compute(operator.contains, container, value))
-        return value in container
+            # A set compares only what has the same hash.
+            call = self.host.look_into if isinstance(container, set | frozenset) else self.host.compute
+            return self.truth(call(operator.contains, container, value))
+        return (self.host.key(value) if isinstance(container, dict | set) else value) in container
 
     def enter(self, manager: Any, exits: contextlib.ExitStack) -> Any:
-        if type(manager) not in (*_CONTEXTS, contextlib.nullcontext):
-            raise Unsupported(
-                f"it enters a {type(concrete(manager)).__name__} context; put that around the call"
-            )
-        return exits.enter_context(manager)
+        if type(manager) in (*_CONTEXTS, contextlib.nullcontext):
+            return exits.enter_context(manager)
+        manager = self.heap.settle(manager)
+        if (entered := self.special(manager, "__enter__")) is ABSENT:
+            raise Unsupported(f"it enters a {type(manager).__name__} context; put that around the call")
+
+        def leave(error: Any, *_: Any) -> None:
+            if not error and self.special(manager, "__exit__", None, None, None) is ABSENT:
+                raise Unsupported(f"it leaves a {type(manager).__name__} context; put that around the call")
+
+        exits.push(leave)
+        return entered
+
+
+def _are_one(pair: tuple[Any, Any]) -> bool:
+    return pair[0] is pair[1]
 
 
 def _require_builtin(value: Any, method: str) -> None:

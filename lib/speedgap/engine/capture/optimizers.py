@@ -33,6 +33,10 @@ class Group:
     def on(self, name: str) -> bool:
         return self[name] is not ABSENT and self.objects.truth(self[name])
 
+    def uses_foreach(self, weight: Tensor) -> bool:
+        by_default = self["foreach"] is None and self["fused"] is None and weight.is_cuda
+        return by_default or self.on("foreach")
+
     def number(self, name: str, dtype: torch.dtype) -> Tensor:
         value = self.objects.tensors.lift(self[name])
         device = value.device if isinstance(value, Tensor) else "cpu"
@@ -66,7 +70,12 @@ def _sgd(weight: Tensor, grad: Tensor, state: State, group: Group) -> None:
     if group.on("momentum"):
         momentum = group.number("momentum", dtype)
         velocity = state("momentum_buffer").mul_(momentum).add_(grad * group.rest("dampening", dtype))
-        grad = grad + momentum * velocity if group.on("nesterov") else velocity
+        if not group.on("nesterov"):
+            grad = velocity
+        elif group.uses_foreach(weight):  # which adds into `.grad` itself, unless it has made a copy
+            grad.add_(momentum * velocity)
+        else:
+            grad = grad + momentum * velocity
     weight.sub_(group.number("lr", dtype) * grad)
 
 

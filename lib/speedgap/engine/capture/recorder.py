@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from speedgap.engine import internals, places
+from speedgap.engine.capture.sharing import is_shared_between_processes
 from speedgap.engine.trace import (
     ALIGNMENT,
     Block,
@@ -22,6 +23,8 @@ from speedgap.engine.trace import (
 )
 
 _DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
+# Their schemas do not admit that they update the running statistics.
+_UPDATE_STATISTICS = ("native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats")
 _MOST_OPERATIONS = 8000
 # Trials need a copy of every tensor that the step changes.
 _MOST_CHANGED_BYTES = 2**29
@@ -190,6 +193,7 @@ class Recorder(internals.DispatchMode):
             raise Unsupported(f"it changes a tensor's shape or storage with {name}")
         changed = [] if reshapes else _changed_arguments(target, name, args, kwargs)
         written = tuple(map(self.view, changed))
+        self._refuse_new_history(name, changed, given)
         for view in written:
             self._before_writing(view.block)
         if generator := _generator_of(target, args, kwargs, given):
@@ -219,9 +223,27 @@ class Recorder(internals.DispatchMode):
             )
         return result
 
+    def _refuse_new_history(self, name: str, changed: list[torch.Tensor], given: list[torch.Tensor]) -> None:
+        """A trial could not take an input's new `grad_fn` back, nor a replay give it one."""
+        if "batch_norm" in name or not (
+            changed and torch.is_grad_enabled() and any(x.requires_grad for x in given)
+        ):
+            return
+        bases = {id(internals.base_of(block.tensor)) for block in self.inputs.values() if block.name}
+        if any(id(internals.base_of(tensor)) in bases and tensor.is_floating_point() for tensor in changed):
+            raise Unsupported(
+                f"{name} changes a tensor from outside in place, which gives it a gradient's history; "
+                "use the form that returns a new tensor"
+            )
+
+    def changed_inputs(self) -> list[Block]:
+        return [block for block in self.writes if block.origin == "input" and block.name]
+
     def _before_writing(self, block: Block) -> None:
         self.writes[block] += 1
         if block.origin == "input" and ("contents", block) not in self.trace.places:
+            if is_shared_between_processes(block.tensor):
+                raise Unsupported("it changes a tensor that other processes can see; change a clone of it")
             block.exclusive = True
             self.changed_bytes += block.tensor.nbytes
             if self.changed_bytes > _MOST_CHANGED_BYTES:
@@ -244,8 +266,7 @@ def _changed_arguments(target: Any, name: str, args: Any, kwargs: dict[str, Any]
     declared = internals.schema(target).arguments
     values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
-    # Its schema does not admit that it updates the running statistics.
-    if name in ("native_batch_norm", "cudnn_batch_norm") and values["training"]:
+    if name in _UPDATE_STATISTICS and values.get("training", True):
         names += ["running_mean", "running_var"]
     return [leaf for leaf in internals.tree_leaves([values.get(key) for key in names]) if leaf is not None]
 

@@ -1,14 +1,18 @@
 """What a step does with tensors besides ATen operations: gradients, indexing, and numbers in and out."""
 
 import operator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from speedgap.engine import internals, places
 from speedgap.engine.capture.heap import Heap
-from speedgap.engine.capture.host import NUMBERS, Varying, concrete, holds
+from speedgap.engine.capture.hidden_reads import refuse_hidden_reads, refuse_unseen
+from speedgap.engine.capture.hooks import NodeHooks
+from speedgap.engine.capture.values import NUMBERS, Varying, concrete, holds
 from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
@@ -16,13 +20,6 @@ _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "T
 _PROPERTIES_TOO = ("is_cuda", "is_cpu", "is_sparse", "is_nested", "is_meta", "is_quantized")
 # For these, a number and a tensor without dimensions give the same result.
 _TAKE_TENSORS = ("add", "sub", "mul", "div", "truediv", "eq", "ne", "lt", "le", "gt", "ge", "lerp", "fill")
-# These reach a tensor's memory or its autograd node without passing through the dispatcher.
-_UNSEEN = frozenset(
-    """apply_ map_ map2_ numpy __array__ __dlpack__ data_ptr storage untyped_storage storage_offset set_
-    share_memory_ is_shared is_set_to register_hook register_post_accumulate_grad_hook retain_grad
-    tensor_split frombuffer from_file from_dlpack __repr__ __deepcopy__ __reduce_ex__ as_subclass new
-    equal allclose rename_ module_load""".split()  # noqa: SIM905
-)
 
 
 class Tensors:
@@ -31,6 +28,8 @@ class Tensors:
         self.gradients: dict[int, tuple[torch.Tensor, Any]] = {}  # an input, and its gradient when first read
         self.spent: set[Any] = set()  # autograd nodes that cannot run again
         self.lifted: dict[tuple[str, torch.dtype | None], torch.Tensor] = {}
+        # As plain products, attention can be fused with its neighbours.
+        self.expands_attention = True
 
     def lift(self, number: Any, dtype: torch.dtype | None = None) -> Any:
         """A number that varies, as a tensor that the kernels are given on each call."""
@@ -38,6 +37,12 @@ class Tensors:
             return number
         if isinstance(number.value, np.number):
             number = self.host.compute(float if isinstance(number.value, np.floating) else int, number)
+        if dtype in (torch.int32, torch.uint8) and isinstance(number.value, int):
+            # PyTorch treats a number that the type cannot hold differently in each operation.
+            low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+            if not low <= number.value <= high:
+                return self.host.fix(number)
+            self.host.require(f"{low} <= {number.name} <= {high}")
         if (key := (number.name, dtype)) not in self.lifted:
             tensor = (
                 self.recorder.scalar(number.value, number.name)
@@ -53,23 +58,34 @@ class Tensors:
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
         """Run a PyTorch function for real. Its operations are recorded on their way to the kernels."""
-        if name in _UNSEEN:
-            raise Unsupported(
-                f"{name} works outside PyTorch's operations; call it on the step's result instead"
-            )
-        tensor = next((x for x in args if isinstance(x, torch.Tensor)), None)
-        if name.removesuffix("_") in _TAKE_TENSORS and tensor is not None:
-            if (
-                isinstance(kwargs.get("alpha"), Varying)
-                and len(args) == 2
-                and isinstance(args[1], torch.Tensor)
-            ):
-                kwargs = dict(kwargs)
-                args = [args[0], self.call(torch.mul, [args[1], kwargs.pop("alpha")], {}, "mul")]
-            args = [self.lift(x, torch.result_type(tensor, x.value)) if _is_number(x) else x for x in args]
+        refuse_unseen(name)
+        if name.removesuffix("_") in _TAKE_TENSORS:
+            args, kwargs = self._with_numbers_lifted(args, kwargs)
         if args and isinstance(concrete(args[0]), np.ndarray):
             raise TypeError(f"{name} is given an array where PyTorch needs a tensor")
-        return function(*self.host.fix(list(args)), **self.host.fix(kwargs))
+        args, kwargs = self.host.fix(list(args)), self.host.fix(kwargs)
+        events = self.host.trace.events
+        start = len(events)
+        # The choice of kernel holds for every thread, so it is made as briefly as can be.
+        attends = self.expands_attention and any(
+            word in name.lower() for word in ("attention", "transformer")
+        )
+        with sdpa_kernel(SDPBackend.MATH) if attends else nullcontext():
+            result = function(*args, **kwargs)
+        refuse_hidden_reads(self.recorder, name, (args, kwargs), result, events[start:])
+        return result
+
+    def _with_numbers_lifted(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        tensor = next((x for x in args if isinstance(x, torch.Tensor)), None)
+        if tensor is None:
+            return args, kwargs
+        alike = len(args) == 2 and all(isinstance(x, torch.Tensor) and x.dtype == tensor.dtype for x in args)
+        if alike and tensor.is_floating_point() and isinstance(kwargs.get("alpha"), Varying):
+            kwargs = dict(kwargs)
+            args = [args[0], self.call(torch.mul, [args[1], kwargs.pop("alpha")], {}, "mul")]
+        return [
+            self.lift(x, torch.result_type(tensor, x.value)) if _is_number(x) else x for x in args
+        ], kwargs
 
     def from_host(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         """A tensor made by host code out of arrays and numbers."""
@@ -78,7 +94,11 @@ class Tensors:
 
     def _keys(self, tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
         """Leave a varying slice of an input to host code, and make other varying indices into tensors."""
+        if isinstance(concrete(key), tuple):
+            key = self.host.fix(key, deep=False)
         parts = key if isinstance(key, tuple) else (key,)
+        if any(id(part) in self.host.outside and not self.host.is_constant(part) for part in parts):
+            raise Unsupported("it indexes a tensor with an object that cannot be watched for changes")
         block = self.recorder.inputs.get(id(tensor))
         basic = not holds(tuple(map(concrete, parts)), torch.Tensor | np.ndarray) and not any(
             isinstance(concrete(part), list | tuple | bool) for part in parts
@@ -94,13 +114,18 @@ class Tensors:
             else x
             for x in parts
         )
-        return tensor, self.host.fix(parts if isinstance(key, tuple) else parts[0])
+        parts = self.host.fix(parts)
+        if any(isinstance(part, list | tuple) and holds(part, torch.Tensor) for part in parts):
+            raise Unsupported("it indexes with a list of tensors; use torch.stack")
+        return tensor, parts if isinstance(key, tuple) else parts[0]
 
     def index(self, tensor: torch.Tensor, key: Any) -> torch.Tensor:
         return operator.getitem(*self._keys(tensor, key))
 
     def set_index(self, tensor: torch.Tensor, key: Any, value: Any) -> None:
         tensor, key = self._keys(tensor, key)
+        if not isinstance(value, torch.Tensor | Varying) and not self.host.is_constant(value):
+            raise Unsupported(f"it writes a {type(value).__name__} into a tensor; make it a tensor first")
         tensor[key] = self.lift(value, tensor.dtype) if _is_number(value) else self.host.fix(value)
 
     def get(self, tensor: torch.Tensor, name: str) -> Any:
@@ -148,7 +173,7 @@ class Tensors:
         outputs = [
             x for x in internals.tree_leaves(args[0] if args else kwargs) if isinstance(x, torch.Tensor)
         ]
-        nodes = graph_of(outputs)
+        nodes, self.host.trace.differentiates = graph_of(outputs), True
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         for tensor in (*leaves, *(x for x in roots if x.requires_grad and x.is_leaf)):
             if block := self.recorder.inputs.get(id(tensor)):
@@ -162,6 +187,7 @@ class Tensors:
                 if function is not torch.autograd.grad:
                     self.gradient(tensor)
                     self.will_set_gradient(tensor)
+        self._require_no_node_hooks([x for x in leaves if id(x) in self.recorder.inputs])
         if any(block.tensor.grad_fn in nodes for block in self.recorder.inputs.values()):
             raise Unsupported("gradients flow to a graph that was built outside the step; detach the input")
         if not (kwargs.get("retain_graph") or kwargs.get("create_graph") or any(x is True for x in args)):
@@ -173,7 +199,17 @@ class Tensors:
                 if wanted is None
                 else _on_the_way(nodes, wanted)
             )
-        return self.call(function, args, kwargs)
+        return self.call(function, args, kwargs, "backward")
+
+    def _require_no_node_hooks(self, leaves: list[torch.Tensor]) -> None:
+        has_hooks = NodeHooks()
+        with self.recorder.paused():
+            if has_hooks(*leaves):
+                raise Unsupported(
+                    "a hook is registered on a tensor's autograd node; remove it for the fast path"
+                )
+        blocks = [self.recorder.inputs[id(leaf)] for leaf in leaves]
+        self.host.require(f"not {self.host.constant(has_hooks)}({', '.join(block.name for block in blocks)})")
 
     def finish(self) -> None:
         """Hand over the gradients, and confirm that nothing leaves with a graph that could still be used."""

@@ -1,21 +1,17 @@
 """Captures one call, and then undoes it."""
 
-import linecache
-import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from speedgap.engine import internals
+from speedgap.engine import internals, platforms, signals, threads
 from speedgap.engine.capture.calls import Calls
+from speedgap.engine.capture.confinement import no_user_code, no_warnings
+from speedgap.engine.notices import users_line
 from speedgap.engine.trace import Trace, Unsupported
-
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -25,22 +21,24 @@ def unobserved() -> AbstractContextManager[Any]:
 
 def trial(body: Callable[[Calls], object], stock_attention: bool = False) -> Trace:
     """Record what `body` does through the interpreter that it is given."""
+    platforms.require_working()
     internals.layout()
     calls = Calls()
-    # Attention as plain products can be fused with its neighbours.
-    attention = nullcontext() if stock_attention else sdpa_kernel(SDPBackend.MATH)
-    try:
-        with warnings.catch_warnings(record=True, action="always") as warned, unobserved(), attention:
-            _follow(calls, body)
-        if warned:
-            raise Unsupported(f"a replay would drop its warning, {warned[0].message!r}; fix what it warns of")
-        return calls.host.trace
-    except Exception as error:
-        problem = error if isinstance(error, Unsupported) else Unsupported(f"its trial run raised {error!r}")
-        problem.where, problem.midway = _location(calls.interpreter.stack), bool(calls.interpreter.stack)
-        raise problem from (None if problem is error else error)
-    finally:
-        calls.host.saved.restore()
+    calls.tensors.expands_attention = not stock_attention
+    with threads.TRIALS, signals.held():
+        try:
+            with no_warnings(), unobserved(), no_user_code():
+                _follow(calls, body)
+            return calls.host.trace
+        except Exception as error:
+            problem = (
+                error if isinstance(error, Unsupported) else Unsupported(f"its trial run raised {error!r}")
+            )
+            problem.where = users_line(map(tuple, reversed(calls.interpreter.stack)))
+            problem.progress = calls.interpreter.statements + calls.host.tensors.operations
+            raise problem from (None if problem is error else error)
+        finally:
+            calls.host.saved.restore()
 
 
 def _follow(calls: Calls, body: Callable[[Calls], object]) -> None:
@@ -59,7 +57,7 @@ def _follow(calls: Calls, body: Callable[[Calls], object]) -> None:
             body(calls)
         if torch.is_grad_enabled() != grad_mode:
             raise Unsupported("it leaves the grad mode changed; use a with block")
-    calls.tensors.finish()
+    calls.finish()
     if host.trace.on_gpu:
         host.trace.assumptions.ambient += [(reader, reader()) for reader in gpu_readers]
 
@@ -76,14 +74,10 @@ def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
     trace = trial(body)
     # A GPU's attention kernel draws its dropout in a way of its own, so it has to run itself.
     steps = pairwise(operation.name for operation in trace.operations)
-    drops = trace.on_gpu and ("_safe_softmax", "native_dropout") in steps
-    return trial(body, stock_attention=True) if drops else trace
-
-
-def _location(stack: list[list[Any]]) -> str:
-    """The innermost line that is the user's."""
-    for file, line in reversed(stack):
-        if not file.startswith(_TORCH_FOLDER):
-            name = "cell" if "ipykernel_" in file else Path(file).name
-            return f"{name}:{line}: {linecache.getline(file, line).strip()}"
-    return ""
+    if trace.on_gpu and ("_safe_softmax", "native_dropout") in steps:
+        trace = trial(body, stock_attention=True)
+    if trace.differentiates:
+        if internals.saved_tensor_hooks():
+            raise Unsupported("hooks for saved tensors are on; remove them for the fast path")
+        trace.assumptions.ambient.append((internals.saved_tensor_hooks, None))
+    return trace
