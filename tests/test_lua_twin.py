@@ -54,7 +54,7 @@ def test_outputs_and_accumulated_gradients_match_pytorchs(installed, batch, hidd
     }
     result = compare(variants, check=True, steps=3, rounds=3)
     assert [timing.status for timing in result.timings] == ["verified", "verified", "wrong"]
-    assert installed.version.startswith("Torch7 on Lua") and installed.blas
+    assert installed.version.startswith("7 on Lua") and installed.blas
 
 
 def test_a_timed_call_does_as_many_iterations_as_it_claims(installed):

@@ -70,7 +70,7 @@ function requests.threads(count)
 end
 
 function requests.version()
-   return 'Torch7 on ' .. (jit and jit.version or _VERSION)
+   return '7 on ' .. (jit and jit.version or _VERSION)
 end
 
 function requests.blas()
