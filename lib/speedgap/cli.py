@@ -56,7 +56,7 @@ def _reported(interrupted: str = "", *expected: type[Exception]) -> Iterator[Non
     except errors as error:
         typer.echo(f"speedgap: {error}", err=True)
         raise typer.Exit(2) from None
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, typer.Abort):  # the second comes from a prompt
         typer.echo(f"\nInterrupted. {interrupted}", err=True)
         raise typer.Exit(130) from None
 

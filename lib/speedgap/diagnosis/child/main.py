@@ -33,13 +33,13 @@ from speedgap.diagnosis.child.tasks import TASKS
 from speedgap.diagnosis.containment.entry import contain
 from speedgap.diagnosis.containment.keeper import end_children
 from speedgap.diagnosis.containment.secrets import without_secrets
-from speedgap.diagnosis.notebook import cell_starts
+from speedgap.diagnosis.notebook import COMPILER_FLAGS, execute
 from speedgap.diagnosis.records import Failure, Plan, Site
+from speedgap.diagnosis.shell import Shell
 
 _BEAT_SECONDS = 0.25
 # A script that keeps a core busy may just be preparing its data, so it is given this much longer.
 _BUSY_PATIENCE = 3
-_HISTORY_SECONDS = 10
 
 
 class Runner:
@@ -48,7 +48,6 @@ class Runner:
         self.module = ModuleType("__main__")
         self.ending = threading.Lock()
         self.task = TASKS[plan.task](plan, vars(self.module), self.stop)
-        self.replay_started: float | None = None
 
     def stop(self, failure: Failure | None = None) -> NoReturn:
         """End at once, so that none of the script's clean-up runs on half-done work."""
@@ -87,8 +86,6 @@ class Runner:
             busy = overdue and _processor_seconds() - (used or 0) > (waited - self.plan.timeout / 2) / 4
             if waited > self.plan.timeout * (_BUSY_PATIENCE if busy else 1):
                 self.stop_here("hang", f"no loop advanced for {waited:.0f} s")
-            if self.replay_started and time.monotonic() - self.replay_started > _HISTORY_SECONDS:
-                self.stop_here("hang", "the earlier cells take too long to run again")
 
     def refuse_input(self) -> None:
         def refuse(*args: Any, **options: Any) -> NoReturn:
@@ -118,6 +115,7 @@ class Runner:
     def compile(self, path: str, tree: ast.Module | None = None) -> CodeType:
         # A notebook's own `from __future__` lines are dropped, and this is the one that still matters.
         flags = __future__.annotations.compiler_flag * self.plan.lazy_annotations * (path == self.plan.script)
+        flags |= COMPILER_FLAGS * path.lower().endswith(".ipynb")
         return compile(tree or self.parse(path), path, "exec", flags, dont_inherit=True)
 
     def prepare(self) -> CodeType:
@@ -125,7 +123,7 @@ class Runner:
         vars(self.module).update(names, __file__=plan.script, __builtins__=builtins)
         if plan.script.lower().endswith(".ipynb"):
             del self.module.__file__  # a spawned worker would run that file as Python
-            vars(self.module).update(display=print)
+            vars(self.module).update(display=print, get_ipython=lambda: Shell(vars(self.module)))
             os.chdir(os.path.dirname(plan.script))  # as Jupyter does
         self.launcher, sys.modules["__main__"] = sys.modules["__main__"], self.module
         sys.argv = [plan.script, *plan.arguments]
@@ -146,24 +144,10 @@ class Runner:
         return self.compile(plan.script, tree)
 
     def restore_notebook(self, statements: list[ast.stmt]) -> None:
-        if self.plan.state:
-            from speedgap.diagnosis.session import restore
+        from speedgap.diagnosis.session import restore
 
-            restore(
-                self.plan.state, vars(self.module), self.compile(self.plan.script, ast.Module(statements, []))
-            )
-            # Only imports, and what a patch has added or changed, still have to run.
-            plain = frames.trees[self.plan.script].body
-            statements = [
-                node for node, x in zip(statements, plain, strict=False) if ast.dump(x) not in self.plan.done
-            ]
-        self.replay_started = time.monotonic()
-        starts = cell_starts(self.plan.sources[self.plan.script])
-        for start, end in zip(starts, [*starts[1:], self.plan.history + 1], strict=True):
-            cell = ast.Module([node for node in statements if start <= node.lineno < end], [])
-            with suppress(Exception):  # a cell that failed in the notebook stopped at the same place
-                exec(self.compile(self.plan.script, cell), vars(self.module))
-        self.replay_started = None
+        plan = self.plan
+        restore(plan, vars(self.module), ast.Module(statements, []), lambda x: self.compile(plan.script, x))
         for loop in loops.loops:
             loop.passes, loop.entries, loop.timed = 0, 0, []
 
@@ -200,7 +184,7 @@ def main(folder: str, lifeline: str) -> NoReturn:
     try:
         code = runner.prepare()
         clock.hold(-1)
-        exec(code, vars(runner.module))
+        execute(code, vars(runner.module))
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             runner.stop(_failure(error))
