@@ -74,6 +74,22 @@ def find_causes(seen: Evidence, trials: Trials | None) -> list[tuple[Finding, Su
     return sorted(found, key=lambda pair: -pair[0].share)
 
 
+def after_trials(finding: Finding, suspect: Suspect, trials: Trials) -> Finding | None:
+    """None if the trials refute it. Nor is the user advised to make a change that was seen to be wrong."""
+    tried = [e for e in trials.entrants if e.cause == finding.cause and (e.seconds or e.wrong)]
+    if not tried or not all(entrant.lost for entrant in tried):
+        return finding
+    if all(entrant.no_gain for entrant in tried):
+        # The gain from a smaller share could be lost in the noise between two runs.
+        refuted = suspect.refutable and finding.share >= _TRIAL_THRESHOLD
+        return (
+            None if refuted else replace(finding, change="The usual fix was tried here, and gained nothing.")
+        )
+    if all(entrant.wrong for entrant in tried):
+        return replace(finding, change="The usual fix was tried here, and it failed or changed the results.")
+    return finding
+
+
 def _machine_and_step(seen: Evidence) -> tuple[Machine, dict[str, dict[str, float]], Step | None]:
     import torch  # only now, so that a script that cannot start is told so at once
 
@@ -122,16 +138,14 @@ def diagnose(
         progress("Measuring this machine's floor")
         machine, matrix_rates, step = _machine_and_step(seen)
         rewrites = {finding.cause: suspect.rewrites for finding, suspect in found if fix}
-        fixes = [trials.fix(winner) for winner in trials.contest(rewrites, deadline)]
+        winners = trials.contest(rewrites, deadline)
     load_notes = runs.load_notes()
-    keeping = sorted(
-        (fix for fix in fixes if fix.verified), key=lambda fix: (fix.cause == COMBINED, fix.speedup)
-    )
+    keeping = [winner for winner in winners if winner.keeps_results]
+    best = max(keeping, key=lambda e: (e.cause == COMBINED, trials.ratio(e).estimate), default=None)
+    edits = best.rewrite.edits if best else ()
+    findings = [after_trials(finding, suspect, trials) for finding, suspect in found]
     lines = ranked((sample.stack[-1].place, sample.seconds) for sample in seen.all_samples)
     places = {sample.stack[-1].place: sample.stack[-1] for sample in seen.all_samples}
-    lost = (
-        f"{e.cause}: {e.rewrite.title}: {e.lost}." for e in trials.entrants if e.lost and e.cause in rewrites
-    )
     idle = [sample for sample in seen.samples if not seen.is_array_work(sample)]
     return Diagnosis(
         program.name,
@@ -145,13 +159,14 @@ def diagnose(
             if lines[line] >= 0.005
         ],
         share(idle),
-        [finding for finding, _ in found],
-        fixes,
-        keeping[-1].patch if keeping else "",
-        list(dict.fromkeys(lost)),
+        list(filter(None, findings)),
+        [trials.fix(winner) for winner in winners],
+        program.patch(edits),
+        trials.rejections(rewrites, winners),
         runs.mode,
         [*seen.run.notes, *load_notes],
         bool(load_notes),
         machine,
         matrix_rates,
+        program.public_patch(edits),
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from speedgap.diagnosis.codebase import Codebase
 from speedgap.diagnosis.program import Program
 from speedgap.diagnosis.records import Event, Loop, Observation, Op, Sample, Site, Stack
 from speedgap.diagnosis.source import Source
@@ -13,6 +14,7 @@ from speedgap.diagnosis.steps import BACKWARD, OPTIMIZER, loops_around, pace_of,
 K = TypeVar("K", bound=Hashable)
 # Below this, a pattern is not worth an edit.
 THRESHOLD = 0.10
+_ABOUT_THE_SAME = 0.6
 COMPILING = ("_create_concrete_function", "convert_frame:_compile", "speedgap.engine.choice")
 LOADING = ("torch.utils.data.", "tensorflow.python.data.", "data_adapters")
 _LIBRARIES = ("torch", "tensorflow", "keras", "tf_keras", "numpy", "speedgap")
@@ -31,9 +33,17 @@ def ranked(weights: Iterable[tuple[K, float]]) -> dict[K, float]:
     return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
+def costliest(weights: Iterable[tuple[Site, float]]) -> list[Site]:
+    """Of those that cost about the same, the earliest leads, so that chance does not choose among them."""
+    totals = ranked(weights)
+    top = max(totals.values(), default=0)
+    level = sorted(site for site, total in totals.items() if total >= _ABOUT_THE_SAME * top)
+    return list(dict.fromkeys([*level[:1], *totals]))
+
+
 def sites(samples: Iterable[Sample]) -> list[Site]:
     """The user's innermost sites, the costliest first."""
-    return list(ranked((sample.stack[-1], sample.seconds) for sample in samples))
+    return costliest((sample.stack[-1], sample.seconds) for sample in samples)
 
 
 class Evidence:
@@ -77,6 +87,11 @@ class Evidence:
         seen: list[Any] = [*self.all_samples, *self.ops, *self.run.events]
         files = dict.fromkeys([self.program.script, *(site.file for item in seen for site in item.stack)])
         return [self.program.source(file) for file in files]
+
+    @cached_property
+    def code(self) -> Codebase:
+        """Those files, and the user's others that they import."""
+        return Codebase(self.program.with_imports(self.sources()))
 
     def loops(self, stack: Stack) -> list[Loop]:
         if stack not in self._nests:

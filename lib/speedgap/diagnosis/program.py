@@ -6,15 +6,15 @@ import io
 import os
 import re
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from speedgap.diagnosis import notebook
 from speedgap.diagnosis.records import CannotDiagnose, Failure, Plan, Site
-from speedgap.diagnosis.source import Edit, Source, apply_edits
+from speedgap.diagnosis.source import Edit, Source, apply_edits, find
 from speedgap.optional import what_is_missing
 
 _LARGEST_BYTES = 2**28
@@ -22,6 +22,8 @@ _NO_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|invalid device ordinal|is_available\(\) is False"
     r"|not linked with support for|Could not satisfy device specification|from the '(CUDA|MPS)' backend"
 )
+# In a notebook's diff, these are a heading, a line of a cell's code, or a bracket around those.
+_ONLY_CODE = re.compile(r'(--- |\+\+\+ |@@ ).*|[-+ ]\s*("([^"\\]|\\.)*",?|"source": \[|\],?)\s*')
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,11 @@ class Place:
     def __str__(self) -> str:
         if self.cell is None:
             return f"{self.file}:{self.line}"
-        return f"{self.file}, cell {self.cell}, line {self.line}".removeprefix(", ")
+        return f"{_cell_name(self.file, self.cell)}, line {self.line}"
+
+
+def _cell_name(file: str, number: int) -> str:
+    return f"{file}, cell {number}" if file else f"cell In[{number}]"
 
 
 def _decode(path: str) -> tuple[str, str]:
@@ -58,11 +64,23 @@ def _carry_over(original: str, before: str, after: str) -> str:
     return "".join(lines)
 
 
-def _unified(name: str, old: bytes, new: bytes) -> str:
+def _unified(name: str, old: bytes, new: bytes, context: int) -> str:
     before, after = ([x.decode(errors="surrogateescape") for x in io.BytesIO(side)] for side in (old, new))
     end = "\t" if " " in name else ""  # tells git and patch where the name stops
-    lines = difflib.unified_diff(before, after, f"a/{name}{end}", f"b/{name}{end}")
+    lines = difflib.unified_diff(before, after, f"a/{name}{end}", f"b/{name}{end}", n=context)
     return "".join(x if x.endswith("\n") else f"{x}\n\\ No newline at end of file\n" for x in lines)
+
+
+def _imported_paths(source: Source, home: Path) -> Iterator[Path]:
+    modules = [(0, alias.name) for node in find(source.tree, ast.Import) for alias in node.names]
+    for node in find(source.tree, ast.ImportFrom):
+        modules += [
+            (node.level, f"{node.module or ''}.{x}") for x in ("", *(alias.name for alias in node.names))
+        ]
+    for level, name in modules:
+        roots = Path(source.file).parents[level - 1 : level] if level else (home, Path.cwd())
+        for path in (root.joinpath(*name.split(".")) for root in roots):
+            yield from (Path(f"{path}.py"), path / "__init__.py")
 
 
 @dataclass
@@ -117,6 +135,16 @@ class Program:
             self._sources[file] = Source(file, self._text(file) if self._exists(file) else "")
         return self._sources[file]
 
+    def with_imports(self, sources: Sequence[Source]) -> list[Source]:
+        """These, and the files beside the script that they import, whether or not those were seen to run."""
+        found = list(sources)
+        for source in found:
+            for path in _imported_paths(source, Path(self.script).parent):
+                with suppress(SyntaxError, ValueError):
+                    if path.is_file() and self.source(str(path)) not in found:
+                        found.append(self.source(str(path)))
+        return found
+
     def _exists(self, file: str) -> bool:
         return file == self.script or (file.endswith(".py") and os.path.isfile(file))
 
@@ -133,7 +161,7 @@ class Program:
         files = dict.fromkeys(edit.file for edit in edits)
         texts = {f: apply_edits(self.source(f).text, (e for e in edits if e.file == f)) for f in files}
         for file, text in texts.items():
-            compile(text, file, "exec", dont_inherit=True)
+            compile(text, file, "exec", notebook.COMPILER_FLAGS * self.is_notebook(file), dont_inherit=True)
         return texts
 
     def plan(self, task: Any, edits: Sequence[Edit] = (), **options: Any) -> Plan:
@@ -158,30 +186,46 @@ class Program:
         )
 
     def patch(self, edits: Sequence[Edit]) -> str:
+        """For `git apply`, which needs a line of context. That of a running notebook is only to be read."""
+        return "".join(self._file_diff(file, text) for file, text in self.edited(edits).items())
+
+    def changed_lines(self, edits: Sequence[Edit]) -> str:
+        """For showing: no other line, and of a notebook only the code."""
+        return "".join(self._code_diff(file, text) for file, text in self.edited(edits).items())
+
+    def public_patch(self, edits: Sequence[Edit]) -> str:
+        """The patch, unless it holds more of a notebook than code, as when that is saved on one line."""
+        diffs = {file: self._file_diff(file, text) for file, text in self.edited(edits).items()}
+        lines = (line for file in diffs if self.is_notebook(file) for line in diffs[file].split("\n")[:-1])
+        return "".join(diffs.values()) if all(map(_ONLY_CODE.fullmatch, lines)) else self.changed_lines(edits)
+
+    def _changed_cells(self, file: str, text: str) -> dict[int, str]:
+        old, new, cells = (
+            notebook.split_cells(self.source(file).text),
+            notebook.split_cells(text),
+            dict(self.cells),
+        )
+        changed = (n for n in old if old[n] != new[n])
+        return {n: _carry_over(f"{cells[n]}\n", f"{old[n]}\n", f"{new[n]}\n")[:-1] for n in changed}
+
+    def _code_diff(self, file: str, text: str) -> str:
+        if not self.is_notebook(file):
+            return _unified(self._name(file), self.source(file).text.encode(), text.encode(), 0)
+        cells, name = dict(self.cells), self._name(file)
         return "".join(
-            chain.from_iterable(self._diffs(file, text) for file, text in self.edited(edits).items())
+            _unified(_cell_name(name, n), f"{cells[n]}\n".encode(), f"{new}\n".encode(), 0)
+            for n, new in self._changed_cells(file, text).items()
         )
 
-    def _diffs(self, file: str, text: str) -> list[str]:
-        before = self.source(file).text
-        if self.is_notebook(file):
-            old, new, cells = notebook.split_cells(before), notebook.split_cells(text), dict(self.cells)
-            changed = {
-                n: _carry_over(f"{cells[n]}\n", f"{old[n]}\n", f"{new[n]}\n")[:-1]
-                for n in old
-                if old[n] != new[n]
-            }
-            if self.live:
-                return [
-                    _unified(f"cell {n}", f"{cells[n]}\n".encode(), f"{x}\n".encode())
-                    for n, x in changed.items()
-                ]
+    def _file_diff(self, file: str, text: str) -> str:
+        if self.live and file == self.script:
+            return self._code_diff(file, text)
         original, encoding = _decode(file)
         if self.is_notebook(file):
-            patched = notebook.with_sources(original, changed)
+            patched = notebook.with_sources(original, self._changed_cells(file, text))
         else:
-            patched = _carry_over(original, before, text)
-        return [_unified(self._name(file), original.encode(encoding), patched.encode(encoding))]
+            patched = _carry_over(original, self.source(file).text, text)
+        return _unified(self._name(file), original.encode(encoding), patched.encode(encoding), 1)
 
     def explain(self, failure: Failure) -> CannotDiagnose:
         """A failed run in a line or two."""

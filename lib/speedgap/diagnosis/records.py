@@ -92,11 +92,32 @@ class Event:
     calls: int = 0
 
 
+class Form(NamedTuple):
+    """What must be equal to the letter: a type, a shape, a length or a digest."""
+
+    value: str | int
+
+
+class Numbers(NamedTuple):
+    table: Any  # a short array with two axes, into which a long one is folded
+    exact: bool  # whole numbers, which rounding does not move
+
+
+Leaf = Form | Numbers | str
+Leaves = dict[str, Leaf]  # by their path within a value
+WEIGHTS = " weights"  # ends the path of what is trained
+
+
 @dataclass
 class Snapshot:
-    values: dict[str, Any]  # weights and variables, folded into short arrays
-    generators: str  # a digest of the random generators' states
-    printed: int  # bytes of output so far
+    """All that a script has produced so far."""
+
+    variables: dict[tuple[str, str], Leaves] = field(default_factory=dict)  # by scope and name
+    generators: str = ""  # a digest of the random generators' states
+    printed: int = 0  # bytes of standard output
+    logged: str = ""  # the script's own writes to standard error
+    files: dict[str, Leaves] = field(default_factory=dict)  # at the cut and at the end
+    steps: int = 0
 
 
 @dataclass
@@ -104,7 +125,6 @@ class Failure:
     kind: Literal["crash", "hang", "input", "exit", "refused"]  # the last by the containment
     message: str
     site: Site | None = None
-    errno: int | None = None
 
 
 @dataclass
@@ -140,6 +160,8 @@ class Plan:
     loops: tuple[tuple[str, int], ...] = ()  # for a trial: the nested loops that lead to the step
     marker: int = 0  # which of them paces the snapshots
     cut: int | None = None  # the passes of that loop after which the loops are left
+    checked: bool = True  # whether a trial's results are wanted, or only its time
+    slow_clock: bool = False  # the script's clocks run at half speed, which shows what depends on them
     module: str = ""  # the script's name, if it runs as with `python -m`
     lazy_annotations: bool = False
     history: int = 0  # lines of the script that only rebuild a notebook's state

@@ -4,6 +4,7 @@ import json
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from speedgap.diagnosis.program import Place
 from speedgap.display import Table, duration, significant, templates
@@ -12,6 +13,7 @@ from speedgap.timing.statistics import Ratio
 
 FORMAT = 1
 _WIDTH, _CODE_WIDTH = 100, 70
+_FARTHEST_FLOOR = 1000
 
 
 def _clipped(code: str) -> str:
@@ -47,11 +49,17 @@ class Report:
         html = templates().get_template("diagnosis.html.j2").render(sections=list(self.sections()), page=page)
         return html.encode(errors="replace").decode()
 
+    def _repr_markdown_(self) -> str:
+        return textwrap.indent(repr(self), "    ")  # a block of code, which no text of the script's can end
+
     def html(self) -> str:
         return self._repr_html_(page=True)
 
+    def fields(self) -> dict[str, Any]:
+        return asdict(self)  # type: ignore[call-overload]
+
     def json(self) -> str:
-        return json.dumps({"format": FORMAT} | asdict(self), indent=1) + "\n"  # type: ignore[call-overload]
+        return json.dumps({"format": FORMAT} | self.fields(), indent=1) + "\n"
 
 
 @dataclass(frozen=True)
@@ -79,11 +87,15 @@ class Fix:
     check: str
     projected: bool
     patch: str
+    changed_lines: str = ""
+    checked_steps: int | None = None
 
     def section(self) -> Section:
         gain = f"{Ratio(self.speedup, self.low, self.high)} for the whole run{', projected' * self.projected}"
         kind = "Fix that CHANGES THE RESULTS" if self.changes_results else "Fix"
-        return Section(f"{kind} ({self.cause}): {self.title}", [f"{gain}; {self.check}."], code=self.patch)
+        return Section(
+            f"{kind} ({self.cause}): {self.title}", [f"{gain}; {self.check}."], code=self.changed_lines
+        )
 
 
 @dataclass(frozen=True)
@@ -115,6 +127,12 @@ class Diagnosis(Report):
     busy: bool
     machine: Machine
     matrix_rates: dict[str, dict[str, float]]  # by which `diff` tells a slower machine from a slower program
+    public_patch: str = ""  # what the JSON holds of `patch`, which may be a whole notebook
+
+    def fields(self) -> dict[str, Any]:
+        fields = asdict(self)
+        fields["patch"] = fields.pop("public_patch") or self.patch
+        return fields
 
     def _summary(self) -> Iterator[str]:
         if self.finished and self.seconds is not None:
@@ -126,8 +144,12 @@ class Diagnosis(Report):
         if step := self.step:
             total = f" of {step.total:,.0f}" if step.total and not self.finished else ""
             passes = f"{step.observed:,} passes{total}, {duration(step.seconds)} each"
-            yield f"The step is the loop at {step.place}: {passes}."
-            if step.floor_seconds:
+            # The step's time is that of the later half, and early passes may have been cheaper.
+            uneven = self.seconds and (step.total or step.observed) * step.seconds > self.seconds
+            yield f"The step is the loop at {step.place}: {passes}{' in their later half' if uneven else ''}."
+            if step.floor_seconds and step.seconds > _FARTHEST_FLOOR * step.floor_seconds:
+                yield "Its matrix work is too little to matter."
+            elif step.floor_seconds:
                 yield (
                     f"At this machine's best rate, its matrix work needs {duration(step.floor_seconds)}: "
                     f"it is {significant(step.seconds / step.floor_seconds, 2)}× over that floor."

@@ -4,7 +4,7 @@ import ast
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +30,24 @@ class Rewrite:
     edits: Sequence[Edit]
     changes_results: bool = False
     rivals: bool = False  # whether to try it even after an earlier one has won
+    assumes: str = ""  # what later steps could make untrue, so that only a whole run can check it
+    drops: Sequence[str] = ()  # variables that it does not keep, and that no other line reads
+    defers: Sequence[str] = ()  # variables that have their value only after the loop
+
+    def named(self, title: str, imports: Sequence[Edit]) -> "Rewrite":
+        return replace(self, title=title, edits=[*imports, *self.edits])
+
+    @classmethod
+    def of(cls, title: str, parts: Iterable["Rewrite | None"]) -> "Rewrite":
+        """All of the parts at once."""
+        given = [part for part in parts if part]
+        return cls(
+            title,
+            [edit for part in given for edit in part.edits],
+            assumes=" and ".join(dict.fromkeys(part.assumes for part in given if part.assumes)),
+            drops=list(dict.fromkeys(name for part in given for name in part.drops)),
+            defers=[name for part in given for name in part.defers],
+        )
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
@@ -41,7 +59,7 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
     return text
 
 
-def find(nodes: ast.AST | Sequence[ast.AST], kind: type[N]) -> list[N]:
+def find(nodes: ast.AST | Sequence[ast.AST], kind: type[N] | tuple[type[N], ...]) -> list[N]:
     """In the order of the text."""
     roots = [nodes] if isinstance(nodes, ast.AST) else nodes
     found: list[Any] = [node for root in roots for node in ast.walk(root) if isinstance(node, kind)]
@@ -52,32 +70,15 @@ def names(nodes: ast.AST | Sequence[ast.AST], context: type[ast.expr_context]) -
     return list(dict.fromkeys(name.id for name in find(nodes, ast.Name) if isinstance(name.ctx, context)))
 
 
-def read_first(statements: Sequence[ast.stmt]) -> list[str]:
-    """The names whose values these statements take from outside."""
-    needed: list[str] = []
-    made: set[str] = set()
-    for statement in statements:
-        if isinstance(statement, ast.With | ast.For):
-            head = statement.items if isinstance(statement, ast.With) else [statement.iter, statement.target]
-            inner = [name for name in read_first(statement.body) if name not in names(head, ast.Store)]
-            reads = names(head, ast.Load) + inner
-        else:
-            private = names([part.target for part in _comprehensions(statement)], ast.Store)
-            reads = [name for name in names(statement, ast.Load) if name not in private]
-            reads += names([node.target for node in find(statement, ast.AugAssign)], ast.Store)
-        needed += [name for name in reads if name not in made]
-        made.update(names(statement, ast.Store))
-    return list(dict.fromkeys(needed))
-
-
-def _comprehensions(node: ast.AST) -> list[ast.comprehension]:
-    return [part for part in ast.walk(node) if isinstance(part, ast.comprehension)]
-
-
 def last_name(node: ast.AST) -> str:
     """`cat` for `torch.cat`, `cat` or a call of either."""
     node = node.func if isinstance(node, ast.Call) else node
     return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def is_plain(node: ast.AST) -> bool:
+    """Whether evaluating the expression earlier, or twice, runs no function."""
+    return not find(node, ast.Call) and not find(node, ast.NamedExpr)
 
 
 def keyword(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
@@ -93,6 +94,9 @@ class Source:
         self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
         indents = (self.indent(node) for node in find(self.tree, ast.stmt))
         self.tab = next(filter(None, indents), "    ")
+        self.stored = {*names(self.tree, ast.Store), *(argument.arg for argument in find(self.tree, ast.arg))}
+        imported = (alias for node in find(self.tree, ast.Import) for alias in node.names)
+        self.modules = {alias.asname or alias.name.partition(".")[0] for alias in imported}
 
     def span(self, node: Any) -> tuple[int, int]:
         def offset(line: int, column: int) -> int:

@@ -1,12 +1,13 @@
 """Runs the original and its patched copies in turns, and keeps the fixes that won."""
 
+import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from speedgap.diagnosis.evidence import Evidence
 from speedgap.diagnosis.launch import Launcher
-from speedgap.diagnosis.records import Observation
+from speedgap.diagnosis.records import END, Observation, Plan
 from speedgap.diagnosis.results import Fix
 from speedgap.diagnosis.source import Edit, Rewrite
 from speedgap.diagnosis.steps import planned_passes, steady_seconds
@@ -17,6 +18,7 @@ from speedgap.timing.statistics import Ratio, paired_ratio
 _WHOLE_SECONDS, _CUT_SECONDS = 8.0, 4.0
 _FEWEST_ROUNDS, _MOST_ROUNDS, _FEWEST_MARKED = 3, 9, 12
 _WORTHWHILE = 1.05
+_BRIEF_PASSES = 2
 COMBINED = "combined"
 
 
@@ -29,6 +31,8 @@ class Entrant:
     wall_seconds: float = 0.0
     verdict: Verdict | None = None
     lost: str = ""
+    wrong: bool = False  # it failed, or changed the results
+    no_gain: bool = False  # it kept the results, and was no faster
 
     @property
     def keeps_results(self) -> bool:
@@ -40,6 +44,7 @@ class Trials:
         self.seen, self.program, self.launcher, self.progress = seen, seen.program, launcher, progress
         self.original = Entrant("", Rewrite("the original", ()))
         self.entrants: list[Entrant] = []
+        self._brief_originals: list[Observation] = []
         pace, chain = seen.pace, seen.pace.chain
         self.whole = not chain or (pace.steps is not None and pace.seconds <= _WHOLE_SECONDS)
         # The outermost loop that passes often enough, since a fix may remove an inner one.
@@ -58,12 +63,18 @@ class Trials:
         sites = (loop.site for loop in self.seen.pace.chain)
         return tuple((site.file, self.program.source(site.file).moved(site.line, edits)) for site in sites)
 
+    def _plan(self, edits: Sequence[Edit], cut: int | None, **options: bool) -> Plan:
+        return self.program.plan(
+            "trial", edits, loops=self._moved(edits), marker=self.marker, cut=cut, **options
+        )
+
     def run(self, entrant: Entrant) -> None:
         self.progress(
             f"Trying {entrant.rewrite.title}" if not entrant.cause else f"Trying to {entrant.rewrite.title}"
         )
-        edits, started = entrant.rewrite.edits, time.monotonic()
-        plan = self.program.plan("trial", edits, loops=self._moved(edits), marker=self.marker, cut=self.cut)
+        second_original = entrant is self.original and len(entrant.runs) == 1
+        checked, started = not entrant.runs or second_original, time.monotonic()
+        plan = self._plan(entrant.rewrite.edits, self.cut, checked=checked, slow_clock=second_original)
         limit = 2 * self.original.wall_seconds + 15 if entrant.cause and self.original.runs else None
         run = self.launcher.run(plan, limit)
         entrant.wall_seconds = time.monotonic() - started
@@ -76,9 +87,11 @@ class Trials:
         if run.failure and not was_cut:
             if not entrant.cause:
                 raise self.program.explain(run.failure)
-            entrant.lost = (
-                "it was slower" if run.failure.kind == "hang" else f"it failed: {run.failure.message[:160]}"
-            )
+            # Only the error's type is told, since its message may hold the script's data.
+            kind = re.match(r"\w+(?:Error|Exception)\b", run.failure.message)
+            failed = f"it failed with {kind[0]}" if kind else "it failed"
+            entrant.wrong = run.failure.kind != "hang"
+            entrant.lost = failed if entrant.wrong else "it was slower"
             return
         remaining = (self.planned - marked[0].passes) * steady_seconds(marked[0]) if was_cut else 0.0
         entrant.runs = [*entrant.runs, run][:2]
@@ -116,25 +129,50 @@ class Trials:
         rounds = min(len(entrant.seconds), len(self.original.seconds))
         return paired_ratio(entrant.seconds[-rounds:], self.original.seconds[-rounds:])
 
-    def _screen(self, entrant: Entrant) -> None:
+    def check(self, entrant: Entrant) -> None:
+        """Run it if need be, and judge its results alone."""
+        rewrite = entrant.rewrite
+        if rewrite.assumes and not self.whole and not rewrite.changes_results:
+            entrant.lost = f"it is right only if {rewrite.assumes}, and the run is too long to check that"
+            return
+        while len(self.original.runs) < 2:
+            self.run(self.original)
         if not entrant.seconds and not entrant.lost:
             self.run(entrant)
         if entrant.lost:
             return
-        entrant.verdict = verify(entrant.runs[0], *self.original.runs)
-        gain = max(self.original.seconds) / entrant.seconds[0]
-        if entrant.verdict.difference is None or not (
-            entrant.verdict.same or entrant.rewrite.changes_results
-        ):
-            entrant.lost = entrant.verdict.detail
-        elif gain < _WORTHWHILE:
+        first, second = self.original.runs
+        verdict = verify(entrant.runs[0], first, second, rewrite, self.seen.pace.steps)
+        if verdict.drifted and not rewrite.changes_results:
+            verdict = self._fault_in_brief(rewrite) or verdict
+        entrant.verdict = verdict
+        if verdict.difference is None or not (verdict.same or rewrite.changes_results):
+            entrant.lost, entrant.wrong = verdict.detail, verdict.difference is not None
+
+    def _fault_in_brief(self, rewrite: Rewrite) -> Verdict | None:
+        """Grown rounding would hide a fault in the code after the loop. After a few passes there is none."""
+        self._brief_originals = self._brief_originals or [
+            self.launcher.run(self._plan((), _BRIEF_PASSES, slow_clock=slow)) for slow in (False, True)
+        ]
+        first, second = self._brief_originals
+        if END not in first.snapshots:
+            return None
+        verdict = verify(self.launcher.run(self._plan(rewrite.edits, _BRIEF_PASSES)), first, second, rewrite)
+        return None if verdict.same else verdict
+
+    def _screen(self, entrant: Entrant) -> None:
+        self.check(entrant)
+        if not entrant.lost and (gain := max(self.original.seconds) / entrant.seconds[0]) < _WORTHWHILE:
             entrant.lost = f"it ran at {gain:.2f}× the original's speed"
+            entrant.no_gain = self._work_is_fixed()
+
+    def _work_is_fixed(self) -> bool:
+        """A script that runs until its time is up ends no sooner for a fix."""
+        return len({run.snapshots[END].steps for run in self.original.runs if END in run.snapshots}) < 2
 
     def contest(self, rewrites: dict[str, Iterable[Rewrite]], deadline: float) -> list[Entrant]:
         """The winners: at most one for each cause, and then those that keep the results, combined."""
         groups = [group for cause, each in rewrites.items() if (group := self.enter(cause, each))]
-        while groups and len(self.original.runs) < 2:
-            self.run(self.original)
         finalists: list[Entrant] = []
         for group in groups:
             best = None
@@ -151,16 +189,15 @@ class Trials:
                     entrant.lost = "another fix was faster"
             finalists += [best] if best else []
         if len(keeping := [entrant for entrant in finalists if entrant.keeps_results]) > 1:
-            edits = [edit for entrant in keeping for edit in entrant.rewrite.edits]
-            for entrant in self.enter(
-                COMBINED, [Rewrite("make all the changes that keep the results", edits)]
-            ):
+            together = Rewrite.of("make all the changes that keep the results", [e.rewrite for e in keeping])
+            for entrant in self.enter(COMBINED, [together]):
                 self._screen(entrant)
                 finalists += [] if entrant.lost else [entrant]
         self._race(finalists, deadline)
         for entrant in finalists:
             if not entrant.lost and not self._won(entrant):
                 entrant.lost = f"its gain was not clear: {self.ratio(entrant)}"
+                entrant.no_gain = self.ratio(entrant).estimate < _WORTHWHILE and self._work_is_fixed()
         return [entrant for entrant in finalists if not entrant.lost]
 
     def _won(self, entrant: Entrant) -> bool:
@@ -180,6 +217,13 @@ class Trials:
             for entrant in due:
                 self.run(entrant)
 
+    def rejections(self, causes: Container[str], winners: Sequence[Entrant]) -> list[str]:
+        """A rewrite may have several spellings. It is listed once, and only if none of them won."""
+        won = {(winner.cause, winner.rewrite.title) for winner in winners}
+        losers = (e for e in reversed(self.entrants) if e.lost and e.cause in causes)
+        reasons = {(entrant.cause, entrant.rewrite.title): entrant.lost for entrant in losers}
+        return [f"{': '.join(key)}: {reasons[key]}." for key in reversed(reasons) if key not in won]
+
     def fix(self, entrant: Entrant) -> Fix:
         ratio, verdict = self.ratio(entrant), entrant.verdict
         assert verdict
@@ -194,5 +238,7 @@ class Trials:
             difference=verdict.difference,
             check=verdict.detail,
             projected=not self.whole,
-            patch=self.program.patch(entrant.rewrite.edits),
+            patch=self.program.public_patch(entrant.rewrite.edits),
+            changed_lines=self.program.changed_lines(entrant.rewrite.edits),
+            checked_steps=verdict.steps,
         )

@@ -28,6 +28,7 @@ class Suspect:
     rewrites: Iterable[Rewrite] = ()  # alternatives, the likeliest first
     samples: Sequence[Sample] = ()  # which no later cause may count again
     ops: Sequence[Op] = ()  # nor these
+    refutable: bool = True  # its rewrites remove the whole cause, so it is none if they gain nothing
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from speedgap.diagnosis.evidence import Evidence, ranked
+from speedgap.diagnosis.flow import assigned, is_within, variable
 from speedgap.diagnosis.records import Site
 from speedgap.diagnosis.source import Edit, Source, find, keyword, last_name
 
@@ -37,6 +38,11 @@ def as_tensors(source: Source, site: Site, keys: Sequence[Any], convert: str) ->
     ]
 
 
+def _wraps(node: Any) -> bool:
+    """Unlike Keras's `model.compile`, whose result is not kept."""
+    return not any(pair.arg in ("optimizer", "loss") for pair in getattr(node, "keywords", ()))
+
+
 def compilers(seen: Evidence, name: str) -> list[tuple[Source, Any]]:
     """Each use of `name` in the user's files, as a call or as a bare decorator."""
     found = []
@@ -48,7 +54,7 @@ def compilers(seen: Evidence, name: str) -> list[tuple[Source, Any]]:
             if not isinstance(d, ast.Call)
         ]
         uses = [node for node in (*bare, *find(source.tree, ast.Call)) if last_name(node) == name]
-        found += [(source, node) for node in uses if not source.code(node).startswith("re.")]
+        found += [(source, node) for node in uses if not source.code(node).startswith("re.") and _wraps(node)]
     return found
 
 
@@ -66,7 +72,14 @@ def hoisted(source: Source, node: Any) -> list[Edit]:
     statement = source.enclosing(node, ast.stmt)
     loops = source.loops(statement)
     home = loops[-1] if loops else source.top(statement)
-    if home is statement:
+    made = statement if isinstance(statement, ast.FunctionDef) else node
+    # What the definition itself evaluates must already have its last value, and a closure must stay one.
+    now = [*made.decorator_list, made.args] if isinstance(made, ast.FunctionDef) else [made]
+    needed = find(now if loops else [made], ast.Name)
+    local = {*assigned([home]), *(argument.arg for argument in find(home, ast.arg))}
+    local |= {function.name for function in find(home, ast.FunctionDef) if function is not made}
+    outer = (x for x in needed if not is_within(source, variable(source, x)[0] or source.tree, [made]))
+    if home is statement or any(name.id in local for name in outer):
         return []
     if isinstance(statement, ast.FunctionDef) or (
         isinstance(statement, ast.Assign) and statement.value is node
@@ -77,6 +90,8 @@ def hoisted(source: Source, node: Any) -> list[Edit]:
 
 
 def without(source: Source, node: Any) -> list[Edit]:
+    if isinstance(node, ast.Call) and keyword(node, "input_signature"):  # which also converts the arguments
+        return []
     if node in getattr(source.parent(node), "decorator_list", ()):
         start, end = source.span(node)
         return [Edit(source.file, start - 1, source.text.index("\n", end) + 1 + len(source.indent(node)), "")]

@@ -4,16 +4,21 @@ import ast
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from speedgap.diagnosis.source import Edit, Rewrite, Source, apply_edits, find, last_name, read_first
+from speedgap.diagnosis.codebase import Codebase
+from speedgap.diagnosis.flow import assigned, is_read_later, read_first
+from speedgap.diagnosis.source import Edit, Rewrite, Source, apply_edits, find, last_name
 
 # Endings that make one sample into a batch, and what the whole batch needs in their place.
 _BATCH_OF_ONE = {
     re.compile(r"(\.(un)?squeeze\((dim=)?0\)|\[None(, (:|\.\.\.))?\])$"): "",
     re.compile(r"\.(view|reshape)\(1, ?-1\)$"): ".flatten(1)",
 }
+_BOOKKEEPING = {"append", "print", "item", "tolist", "float", "int", "len", "sum", "mean", "max", "argmax"}
+_DIRECT = "call the model once, on the whole batch"
 
 
 class Sink(NamedTuple):
@@ -58,9 +63,15 @@ def _batches(source: Source, target: ast.expr, over: ast.expr) -> tuple[str, str
     return ast.unparse(target), f"[{source.code(over)}]", {ast.unparse(target): source.code(over)}
 
 
+def _truncates(call: ast.Call) -> bool:
+    """`int` of anything but a comparison, a count of those, or an index."""
+    whole = find(call, ast.Compare) or {"argmax", "argmin", "eq"} & set(map(last_name, find(call, ast.Call)))
+    return last_name(call) == "int" and not whole
+
+
 def _tensor_under(node: Any) -> ast.expr:
     """Without any `.item()` or `float(...)` around it."""
-    if isinstance(node, ast.Call) and last_name(node) in ("item", "float", "int"):
+    if isinstance(node, ast.Call) and last_name(node) in ("item", "float", "int") and not _truncates(node):
         return _tensor_under(node.args[0] if node.args else getattr(node.func, "value", None))
     return node
 
@@ -94,19 +105,49 @@ def _as_choice(source: Source, branch: ast.If) -> list[Edit]:
     return [source.replace(branch, source.code(sides[0], [source.replace(values[0], choice)]))]
 
 
-def vectorised(source: Source, node: Any) -> Iterator[Rewrite]:
-    branches = [s for s in getattr(node, "body", ()) if isinstance(s, ast.If)]
-    if choices := [edit for branch in branches for edit in _as_choice(source, branch)]:
-        straight = Source(source.file, apply_edits(source.text, choices))
-        loop = next(other for other in find(straight.tree, ast.For) if other.lineno == node.lineno)
-        # The whole loop is replaced, so only that edit's end differs between the two texts.
-        start, growth = source.span(node)[0], len(straight.text) - len(source.text)
-        for rewrite in SampleLoop(straight, loop).whole_rewrites():
-            edits = [e._replace(end=e.end - growth) if e.end > start else e for e in rewrite.edits]
-            yield Rewrite(rewrite.title, edits)
+def vectorised(code: Codebase, source: Source, node: Any) -> Iterator[Rewrite]:
     as_written = SampleLoop(source, node)
-    yield from as_written.whole_rewrites()
-    yield from as_written.mapped_ahead()
+    collectors = [source.code(sink.collector) for x in find(node, ast.stmt) if (sink := sink_of(x))]
+    drops = [name for name in assigned([node]) if name not in collectors]
+    if not getattr(node, "orelse", None) and not any(is_read_later(source, name, [node]) for name in drops):
+        for rewrite in (*_with_choices(source, node), *as_written.whole_rewrites()):
+            doubt = _doubt(code, source, node) if rewrite.title == _DIRECT else ""
+            yield replace(rewrite, drops=drops, assumes=rewrite.assumes or doubt)
+    yield from as_written.mapped_ahead(code)
+
+
+def _doubt(code: Codebase, source: Source, node: Any) -> str:
+    """Why a batch could one day be treated otherwise than its samples, which `vmap` rules out."""
+    called = code.reachable((source, call.func) for call in find(node, ast.Call))
+    functions = [function for _, function in called if isinstance(function, ast.FunctionDef)]
+    branching: list[Any] = [x for kind in (ast.If, ast.IfExp, ast.While) for x in find(functions, kind)]
+    if any(not _is_about_form(branch.test) for branch in branching) or find(node, ast.IfExp):
+        return "each branch goes the same way for a whole batch"
+    if code.says("ignore_index") or (code.says(r"\w*BatchNorm\w*") and code.says("train")):
+        return "no loss or layer ever mixes the samples of a batch"
+    return ""
+
+
+def _is_about_form(test: ast.expr) -> bool:
+    """Such as `mask is None` or `x.dim() == 1`, which no sample's values decide."""
+    return bool(re.fullmatch(r"[\w.]+ is (not )?None|[\w.]+\.(dim\(\)|ndim) \S+ \d", ast.unparse(test)))
+
+
+def _with_choices(source: Source, node: Any) -> Iterator[Rewrite]:
+    branches = [s for s in getattr(node, "body", ()) if isinstance(s, ast.If)]
+    if not (choices := [edit for branch in branches for edit in _as_choice(source, branch)]):
+        return
+    # Both sides are now computed, and a NaN on the side that is not chosen would reach the gradient.
+    sides = [statement for branch in branches for statement in (*branch.body, *branch.orelse)]
+    divides = any(isinstance(x.op, ast.Div | ast.Pow) for x in find(sides, ast.BinOp))
+    assumes = "the branch that is not taken stays finite" * bool(divides or find(sides, ast.Call))
+    straight = Source(source.file, apply_edits(source.text, choices))
+    loop = next(other for other in find(straight.tree, ast.For) if other.lineno == node.lineno)
+    # The whole loop is replaced, so only that edit's end differs between the two texts.
+    start, growth = source.span(node)[0], len(straight.text) - len(source.text)
+    for rewrite in SampleLoop(straight, loop).whole_rewrites():
+        edits = [e._replace(end=e.end - growth) if e.end > start else e for e in rewrite.edits]
+        yield Rewrite(rewrite.title, edits, assumes=assumes)
 
 
 class SampleLoop:
@@ -173,7 +214,7 @@ class SampleLoop:
         results = [source.code(value, edits) for value in self.values]
         # A loss may be a mean over the batch, or one value for each sample.
         for total in (f"{{}} * len({next(iter(self.wholes.values()))})", "{}.sum()"):
-            yield self._rewrite("call the model once, on the whole batch", lines, results, total)
+            yield self._rewrite(_DIRECT, lines, results, total)
 
     def _vmapped(self, steps: list[Any], values: list[Any], reads: Sequence[Edit]) -> tuple[list[str], str]:
         """The lines of a function of one sample, and the call that maps it over the batch."""
@@ -198,7 +239,7 @@ class SampleLoop:
         title = "map the loop's body over the batch with torch.vmap"
         return self._rewrite(title, lines, results, "{}.sum(0)")
 
-    def mapped_ahead(self) -> Iterator[Rewrite]:
+    def mapped_ahead(self, code: Codebase) -> Iterator[Rewrite]:
         """Only the tensor work that opens the body leaves the loop, which keeps its branches and prints."""
         if self.head is not self.node or not self.wholes:
             return
@@ -206,7 +247,8 @@ class SampleLoop:
         opening: list[Any] = list(takewhile(_is_tensor_assignment, body))
         needed = read_first(body[len(opening) :])
         kept = {step.targets[0].id: step.targets[0] for step in opening if step.targets[0].id in needed}
-        if kept:
+        drops = [name for name in assigned(opening) if name not in kept]
+        if kept and not any(is_read_later(source, name, [self.node]) for name in drops):
             lines, call = self._vmapped(opening, list(kept.values()), ())
             results = source.unused("ahead")
             lines.append(f"{results} = zip(*{call})" if len(kept) > 1 else f"{results} = iter({call})")
@@ -215,7 +257,16 @@ class SampleLoop:
                 source.before(self.node, "\n".join(lines)),
                 source.replace_lines(opening, f"{', '.join(kept)} = next({results})"),
             ]
-            yield Rewrite("compute all samples before the loop, with torch.vmap", edits)
+            rest, own = body[len(opening) :], assigned([self.node])
+            inputs = [name for name in find(opening, ast.Name) if name.id not in own]
+            calm = set(map(last_name, find(rest, ast.Call))) <= _BOOKKEEPING and not find(rest, ast.Break)
+            steady = calm and all(code.is_steady(source, name, self.node) for name in inputs)
+            assumes = (
+                "" if steady else "the rest of the loop never changes what later samples are computed from"
+            )
+            yield Rewrite(
+                "compute all samples before the loop, with torch.vmap", edits, assumes=assumes, drops=drops
+            )
 
     def _collected(self, sink: Sink, result: str, total: str) -> str:
         name, as_numbers = self.source.code(sink.collector), sink.value not in self.values

@@ -2,11 +2,12 @@
 
 import ast
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence, share, sites
-from speedgap.diagnosis.source import Rewrite, last_name
+from speedgap.diagnosis.source import Edit, Rewrite, last_name
 
 _CHECKS = ("isnan", "_is_any_true", "any", "ne", "_local_scalar_dense")
 
@@ -36,8 +37,14 @@ def detect(seen: Evidence) -> Suspect | None:
         "Anomaly detection records a stack trace for each operation, and searches each gradient for NaN."
     )
     site = (switches or sites(samples) or checks[0].stack[-1:])[0]
-    rewrites = [Rewrite("turn anomaly detection off", edits)]
-    return Suspect(site, share(samples) + seen.op_share(checks), evidence, rewrites, samples, checks)
+    return Suspect(
+        site, share(samples) + seen.op_share(checks), evidence, _rewrites(seen, edits), samples, checks
+    )
+
+
+def _rewrites(seen: Evidence, edits: list[Edit]) -> Iterator[Rewrite]:
+    relied_on = "the script never catches the error for a NaN" * seen.code.catches("RuntimeError")
+    yield Rewrite("turn anomaly detection off", edits, assumes=relied_on)
 
 
 CAUSE = Cause(

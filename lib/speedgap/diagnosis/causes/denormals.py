@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
-from speedgap.diagnosis.evidence import THRESHOLD, Evidence, ranked
+from speedgap.diagnosis.evidence import THRESHOLD, Evidence, costliest
 from speedgap.diagnosis.source import Rewrite
 
 _SAMPLED, _RARE = 4096, 0.002
@@ -32,13 +32,15 @@ def detect(seen: Evidence) -> Suspect | None:
     ops = [op for op in seen.ops if CAUSE.id in op.notes and op.origin]
     if seen.op_share(ops) < THRESHOLD:
         return None
-    site = next(iter(ranked((op.origin[-1], op.seconds) for op in ops)))
+    site = costliest((op.origin[-1], op.seconds) for op in ops)[0]
     fraction = max(op.notes[CAUSE.id] for op in ops if op.origin[-1] == site)
     source = seen.program.source(seen.program.script)
     torch, imports = source.module("torch")
     # Worker threads take the setting from the main thread only when they start.
     flush = Rewrite(
-        "flush subnormal numbers to zero", [*imports, source.at_start(f"{torch}.set_flush_denormal(True)")]
+        "flush subnormal numbers to zero",
+        [*imports, source.at_start(f"{torch}.set_flush_denormal(True)")],
+        assumes="no result depends on numbers that small",
     )
     return Suspect(site, None, f"Up to {fraction:.0%} of a tensor's values here are subnormal.", [flush])
 

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,10 @@ from speedgap.diagnosis.source import Edit, Rewrite, Source, keyword, last_name
 
 # With more of the rows in use, a sparse gradient saves nothing.
 _ROWS_FOR_EACH_USED = 8
+_OPTIMIZERS, _SPARSE_ADAM_TAKES = (
+    r"SGD|\w*Ada\w+(?<!Pool1d)(?<!Pool2d)|R\w*prop|ASGD|LBFGS",
+    ("lr", "betas", "eps"),
+)
 
 
 def _table(_: Any, num_embeddings: int, embedding_dim: int, *args: Any, **options: Any) -> Any:
@@ -56,7 +61,14 @@ def _rows(op: Op) -> int:
 def _rewrites(seen: Evidence, made: list[Site], lookups: list[Op]) -> Iterator[Rewrite]:
     calls = [(seen.source(site), seen.source(site).at(site, ast.Call)) for site in made]
     sparse = [source.set_keyword(call, "sparse", "True") for source, call in calls if call]
+    # Much that reads a gradient, and most optimizers, refuse a sparse one.
+    optimizer_calls = [
+        call for _, call in seen.code.find(ast.Call) if re.fullmatch(_OPTIMIZERS, last_name(call))
+    ]
+    doubtful = seen.code.says(r"grad|clip_grad\w+") or len(optimizer_calls) > 1
+    assumes = "nothing needs a dense gradient" * doubtful
     for site in (op.origin[-1] for op in lookups if op.node.startswith("IndexBackward")):
+        assumes = assumes or "no index is negative"
         source = seen.source(site)
         if pick := source.at(site, ast.Subscript):
             (torch, imports), rows, table = (
@@ -68,27 +80,34 @@ def _rewrites(seen: Evidence, made: list[Site], lookups: list[Op]) -> Iterator[R
             sparse += [*imports, source.replace(pick, lookup)]
     optimizers = [event for event in seen.events(CAUSE.id, "optimizer") if event.detail[1].startswith("Adam")]
     if not optimizers:
-        yield Rewrite("give the table sparse gradients", sparse)
+        yield Rewrite("give the table sparse gradients", sparse, assumes=assumes)
     for event in optimizers[:1]:
         source = seen.source(event.stack[-1])
         call = source.at(event.stack[-1], ast.Call)
         if sparse and call and call.args and isinstance(statement := source.parent(call), ast.Assign):
-            yield Rewrite(
-                "update only the rows in use, with SparseAdam", sparse + _split(source, statement), True
-            )
+            split = _split(source, statement)
+            yield Rewrite("update only the rows in use, with SparseAdam", split and sparse + split, True)
 
 
 def _split(source: Source, statement: Any) -> list[Edit]:
     """Adam refuses sparse gradients, so the tables get their own optimizer, which steps with it."""
-    parameters, rate = statement.value.args[0], keyword(statement.value, "lr", 1)
-    if not (isinstance(parameters, ast.Call) and last_name(parameters) == "parameters"):
+    call, parameters = statement.value, statement.value.args[0]
+    given = {pair.arg for pair in call.keywords} - {"foreach", "fused"}
+    carried = len(call.args) <= 4 and given <= {*_SPARSE_ADAM_TAKES, "maximize"}
+    if not (carried and isinstance(parameters, ast.Call) and last_name(parameters) == "parameters"):
         return []
     torch, imports = source.module("torch")
     model, optimizer = source.code(parameters.func.value), source.code(statement.targets[0])  # type: ignore[attr-defined]
     tables, second = source.unused("tables"), source.unused("table_optimizer")
     others = f"[{{'params': [p for p in {source.code(parameters)} if not any(p is t for t in {tables})]}}]"
+    options = {
+        name: keyword(call, name, place) for place, name in enumerate((*_SPARSE_ADAM_TAKES, "maximize"), 1)
+    }
+    arguments = "".join(f", {name}={source.code(value)}" for name, value in options.items() if value)
+    rate = f"{second}.param_groups[0].update(lr={optimizer}.param_groups[0]['lr'])"
     after = (
-        f"{second} = {torch}.optim.SparseAdam({tables}{f', lr={source.code(rate)}' if rate else ''})\n"
+        f"{second} = {torch}.optim.SparseAdam({tables}{arguments})\n"
+        f"{optimizer}.register_step_pre_hook(lambda *_: {rate})\n"
         f"{optimizer}.register_step_post_hook(lambda *_: ({second}.step(), {second}.zero_grad()))"
     )
     before = f"{tables} = [m.weight for m in {model}.modules() if getattr(m, 'sparse', False)]"

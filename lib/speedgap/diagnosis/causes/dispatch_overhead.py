@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from speedgap.diagnosis.causes import OPTIMIZER_MADE, Cause, Suspect
-from speedgap.diagnosis.causes._tensorflow import is_overhead
+from speedgap.diagnosis.causes._tensorflow import is_overhead, with_frozen_values
 from speedgap.diagnosis.evidence import COMPILING, Evidence, share, sites
 from speedgap.diagnosis.outlining import decorate, span_between
 from speedgap.diagnosis.records import Op
@@ -57,7 +57,8 @@ def detect(seen: Evidence) -> Suspect | None:
         count
     )
     evidence = f"{step} mostly goes on starting operations that are too small to repay it."
-    return Suspect(sites(samples)[0], cost, evidence, (_in_torch if ops else _in_tensorflow)(seen))
+    rewrites = (_in_torch if ops else _in_tensorflow)(seen)
+    return Suspect(sites(samples)[0], cost, evidence, rewrites, refutable=False)
 
 
 def _statements(seen: Evidence, wanted: Any) -> tuple[Source, list[ast.stmt]] | None:
@@ -80,7 +81,11 @@ def _in_torch(seen: Evidence) -> Iterator[Rewrite]:
     for event in seen.events(CAUSE.id, "optimizer"):
         source = seen.source(event.stack[-1])
         if event.detail[1] in _FUSABLE and (call := source.at(event.stack[-1], ast.Call)):
-            fused += [] if keyword(call, "foreach") else [source.set_keyword(call, "fused", "True")]
+            fused += (
+                []
+                if keyword(call, "foreach") or keyword(call, "fused")
+                else [source.set_keyword(call, "fused", "True")]
+            )
     single = [*imports, script.at_start(f"{torch}.set_num_threads(1)")]
     updates = {s.stack for s in seen.all_samples if s.within(*OPTIMIZER)}
     found = _statements(seen, lambda op: op.is_matrix or op.node or op.stack in updates)
@@ -90,8 +95,8 @@ def _in_torch(seen: Evidence) -> Iterator[Rewrite]:
         clears = [s for s in block if any(last_name(call) == "zero_grad" for call in find(s, ast.Call))]
         statements = span_between(source, [*statements, *clears[:1]])
         name, needed = source.module("speedgap")
-        if edits := decorate(source, statements, f"{name}.accelerate"):
-            yield Rewrite("compile the step with speedgap.accelerate", needed + edits)
+        if step := decorate(source, statements, f"{name}.accelerate"):
+            yield step.named("compile the step with speedgap.accelerate", needed)
     if fused:
         yield Rewrite("fuse the optimizer, and use one thread", fused + single, rivals=True)
         yield Rewrite("fuse the optimizer", fused, rivals=True)
@@ -102,17 +107,21 @@ def _in_torch(seen: Evidence) -> Iterator[Rewrite]:
         if loop := source.at(outer, ast.For) or source.at(outer, ast.While):
             torch, needed = source.module("torch")
             text = f"with {torch}.inference_mode():\n{textwrap.indent(source.block([loop]), source.tab)}"
-            yield Rewrite(
-                "run under inference_mode", [*needed, source.replace_lines([loop], text)], rivals=True
-            )
+            edits = [*needed, source.replace_lines([loop], text)]
+            assumes = "no later step needs a gradient" * seen.code.says("backward|grad|jacobian|fit|learn")
+            yield Rewrite("run under inference_mode", edits, rivals=True, assumes=assumes)
 
 
 def _in_tensorflow(seen: Evidence) -> Iterator[Rewrite]:
     if seen.step and seen.step.in_library:
-        for event in seen.events(CAUSE.id, "compile"):
+        # Callbacks would then hear of only one batch in 32.
+        listening = seen.code.says(r"on_\w*batch\w*|save_freq|update_freq|TerminateOnNaN")
+        assumes = "no callback acts on single batches" * seen.code.says("callbacks")
+        for event in [] if listening else seen.events(CAUSE.id, "compile"):
             source = seen.source(event.stack[-1])
-            if call := source.at(event.stack[-1], ast.Call):
-                yield Rewrite("run 32 steps a call", [source.set_keyword(call, "steps_per_execution", "32")])
+            if (call := source.at(event.stack[-1], ast.Call)) and not keyword(call, "steps_per_execution"):
+                edit = source.set_keyword(call, "steps_per_execution", "32")
+                yield Rewrite("run 32 steps a call", [edit], assumes=assumes)
     elif (found := _statements(seen, lambda op: op.is_matrix)) and found[1]:
         source, statements = found
         tf, imports = source.module("tensorflow", "tf")
@@ -128,9 +137,10 @@ def _in_tensorflow(seen: Evidence) -> Iterator[Rewrite]:
             helper += f"{source.tab}return model(*args, **kwargs)\n"
             start = source.span(call.func)
             opening = Edit(source.file, start[0], start[1] + 1, f"{name}({source.code(call.func)}, ")
-            yield Rewrite("call the model as a tf.function", [*imports, source.at_start(helper), opening])
-        elif edits := decorate(source, statements, f"{tf}.function"):
-            yield Rewrite("run the step as a tf.function", imports + edits)
+            edits = [*imports, source.at_start(helper), opening]
+            yield with_frozen_values(seen, Rewrite("call the model as a tf.function", edits))
+        elif step := decorate(source, statements, f"{tf}.function"):
+            yield with_frozen_values(seen, step.named("run the step as a tf.function", imports))
 
 
 CAUSE = Cause(

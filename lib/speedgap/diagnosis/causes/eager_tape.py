@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
-from speedgap.diagnosis.causes._tensorflow import is_overhead
+from speedgap.diagnosis.causes._tensorflow import is_overhead, with_frozen_values
 from speedgap.diagnosis.evidence import Evidence, share
 from speedgap.diagnosis.outlining import decorate, span_between
 from speedgap.diagnosis.records import Site
@@ -38,9 +38,8 @@ def _rewrites(seen: Evidence, tape: Site, forced: list[Site]) -> Iterator[Rewrit
     if forced:
         calls = [(seen.source(site), seen.source(site).at(site, ast.Call)) for site in forced]
         values = [(source, keyword(call, "run_eagerly") or call.args[0]) for source, call in calls if call]
-        yield Rewrite(
-            "stop forcing eager execution", [source.replace(value, "False") for source, value in values]
-        )
+        edits = [source.replace(value, "False") for source, value in values]
+        yield with_frozen_values(seen, Rewrite("stop forcing eager execution", edits))
         return
     source = seen.source(tape)
     recorded = source.statement(tape)
@@ -59,8 +58,8 @@ def _rewrites(seen: Evidence, tape: Site, forced: list[Site]) -> Iterator[Rewrit
                 ):
                     break
                 statements.append(statement)
-            if edits := decorate(source, statements or [recorded], f"{tf}.function"):
-                yield Rewrite("run the step as a tf.function", imports + edits)
+            if step := decorate(source, statements or [recorded], f"{tf}.function"):
+                yield with_frozen_values(seen, step.named("run the step as a tf.function", imports))
 
 
 CAUSE = Cause(

@@ -1,15 +1,15 @@
 """An array that grows by being copied whole, again and again."""
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
+from speedgap.diagnosis.codebase import Codebase
 from speedgap.diagnosis.evidence import Evidence, share, sites
+from speedgap.diagnosis.flow import can_wait_for
 from speedgap.diagnosis.records import Sample, Site
-from speedgap.diagnosis.source import Edit, Rewrite, Source, find, keyword, last_name, names
+from speedgap.diagnosis.source import Rewrite, Source, find, keyword, last_name, names
 from speedgap.diagnosis.steps import MODEL
 
 _CALLEES = (
@@ -29,16 +29,19 @@ def {name}(join, axis):
 
     def extend(whole, *pieces):
         nonlocal storage, filled
-        if whole is filled:
+        if whole is filled and filled is not None:
             lead = (slice(None),) * (axis % whole.ndim)
             added = join([whole[(*lead, slice(0))], *pieces])
             start = whole.shape[len(lead)]
             end = start + added.shape[len(lead)]
-            if end <= storage.shape[len(lead)] and added.dtype == storage.dtype:
+            fits = end <= storage.shape[len(lead)] and added.dtype == storage.dtype
+            if fits and not getattr(added, "requires_grad", False):
                 storage[(*lead, slice(start, end))] = added
                 filled = storage[(*lead, slice(end))]
                 return filled
         joined = join([whole, *pieces])
+        if getattr(joined, "requires_grad", False):
+            return joined
         storage = join([joined, joined])
         filled = storage[tuple(map(slice, joined.shape))]
         return filled
@@ -100,57 +103,44 @@ class _Growth:
         axis = keyword(call, "axis", 2)
         return f"{code(call.func).removesuffix('append')}concatenate({pieces}, axis={axis and code(axis)})"
 
-    def edits(self) -> list[Edit]:
-        """The target becomes a list, which each reader joins."""
-        source, edits = self.source, []
-        is_name = self.target.isidentifier()
-        region = source.scope(self.call) if is_name else source.tree
-        added = ", ".join(map(source.code, self.pieces))
-        appended = f"append({added})" if len(self.pieces) == 1 else f"extend([{added}])"
-        growing = source.enclosing(self.call, ast.Assign)
-        for node in find(region, ast.Name if is_name else ast.Attribute):
-            if not self.is_target(node) or self.call in source.ancestors(node):
-                continue
-            parent = source.parent(node)
-            if parent is growing and growing.value is self.call:
-                edits.append(source.replace(growing, f"{self.target}.{appended}"))
-            elif isinstance(node.ctx, ast.Store):  # type: ignore[attr-defined]
-                value = getattr(parent, "value", None)
-                if isinstance(parent, ast.Tuple):
-                    values = getattr(getattr(source.parent(parent), "value", None), "elts", None)
-                    value = values and values[parent.elts.index(node)]
-                for branch in (value.body, value.orelse) if isinstance(value, ast.IfExp) else (value,):
-                    if branch is self.call:
-                        edits.append(source.replace(branch, f"[*{self.target}, {added}]"))
-                    elif branch and not isinstance(branch, ast.Constant):
-                        edits.append(source.replace(branch, f"[{source.code(branch)}]"))
-            elif not (isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot)):
-                edits.append(source.replace(node, self.joined(source.code(node))))
-        return edits
+    def joined_once(self) -> Rewrite | None:
+        """Copies of the pieces are joined after the loop, before whose end nothing reads the target."""
+        source, update = self.source, self.source.enclosing(self.call, ast.Assign)
+        options = [*self.call.args[1 + (last_name(self.call) == "append") :], *self.call.keywords]
+        settled = not find(options, ast.Name) and self.target not in names(self.pieces, ast.Load)
+        if update.value is not self.call or len(update.targets) > 1 or not settled:
+            return None
+        loops = [
+            loop for loop in source.loops(update) if can_wait_for(source, loop, update, update.targets[0])
+        ]
+        if not loops:
+            return None
+        pieces = source.unused(f"{self.target}_pieces")
+        copied = self.joined(f"[{', '.join(map(source.code, self.pieces))}]")
+        whole = self.joined(f"[{self.target}, *{pieces}]")
+        edits = [
+            source.before(loops[-1], f"{pieces} = []"),
+            source.replace(update, f"{pieces}.append({copied})"),
+            source.after(loops[-1], f"if {pieces}:\n{source.tab}{self.target} = {whole}"),
+        ]
+        return Rewrite("", edits, defers=[self.target])
 
-    def edits_with_spare_room(self) -> list[Edit]:
-        """The target stays an array, which suits readers inside the loop or in other files."""
+    def in_spare_room(self, code: Codebase) -> Rewrite | None:
+        """The target is always whole. Its old values share its memory, so none may be written to."""
         source, call = self.source, self.call
+        if code.may_change(source, call) or keyword(call, "out"):
+            return None
         helper, extend = source.unused("with_spare_room"), source.unused(f"extend_{call.lineno}")
         given = keyword(call, "dim") or keyword(call, "axis", 1 + (last_name(call) == "append"))
         axis = source.code(given) if given else str(int(last_name(call) in ("hstack", "column_stack")))
         made = f"{extend} = {helper}(lambda pieces: {self.joined('pieces')}, {axis})"
-        return [
+        edits = [
             source.at_start(_SPARE_ROOM.format(name=helper).replace("    ", source.tab)),
             source.at_start(made),
             source.replace(call, f"{extend}({', '.join([self.target, *map(source.code, self.pieces)])})"),
         ]
-
-    def is_target(self, node: Any) -> bool:
-        if not isinstance(node, ast.Attribute):
-            scope = self.source.scope(node)
-            shadowed = [*names(scope, ast.Store), *(argument.arg for argument in find(scope, ast.arg))]
-            return node.id == self.target and (
-                scope is self.source.scope(self.call) or node.id not in shadowed
-            )
-        owners = [self.source.enclosing(part, ast.ClassDef) for part in (node, self.call)]
-        foreign = ast.unparse(node.value) == "self" and owners[0] is not owners[1]
-        return node.attr == self.target.rpartition(".")[2] and not foreign
+        viewed = axis != "0" and any(node.attr == "view" for _, node in code.attributes_read(source, call))
+        return Rewrite("", edits, assumes="no later `view` needs contiguous memory" * viewed)
 
 
 def _rewrites(seen: Evidence, growing: list[Site]) -> Iterator[Rewrite]:
@@ -162,15 +152,16 @@ def _rewrites(seen: Evidence, growing: list[Site]) -> Iterator[Rewrite]:
         calls = [(seen.source(site), seen.source(site).at(site, ast.Call)) for site in growing]
         for chosen in (dict.fromkeys(calls + [(source, call) for call in twins]), calls[:1]):
             growths = list(filter(None, (_Growth.of(home, call) for home, call in chosen if call)))
-            named = [growth for growth in growths if re.fullmatch(r"[\w.]+", growth.target)]
-            yield Rewrite("append to a list, and join it once", [e for g in named for e in g.edits()])
-            yield Rewrite("grow into spare room", [e for g in growths for e in g.edits_with_spare_room()])
+            if growths and growths[0].joined_once():
+                parts = (growth.joined_once() or growth.in_spare_room(seen.code) for growth in growths)
+                yield Rewrite.of("collect the pieces, and join them once", parts)
+            yield Rewrite.of("grow into spare room", (growth.in_spare_room(seen.code) for growth in growths))
 
 
 CAUSE = Cause(
     "growing-concat",
     detect,
-    "Collect the pieces with `pieces.append(x)`, and call `torch.cat(pieces)` once, after the loop.",
+    "Collect the pieces with `pieces.append(x.clone())`, and call `torch.cat(pieces)` once, after the loop.",
     order=10,
     callees=_CALLEES,
 )

@@ -21,6 +21,17 @@ _NAMES = {name.rpartition(".")[2] for name in CONSTRUCTORS}
 _AROUND_A_CONSTRUCTOR = ("lift_fresh", "empty", "_to_copy", "detach")
 # Copying an array takes about a nanosecond an element, and walking a list tens.
 _WALKING_SECONDS, _FEWEST_ELEMENTS = 8e-9, 24
+_AS_ARRAY = """
+
+def {name}(items):
+    \"""One array, of the dtype that `torch.tensor` would choose.\"""
+    array = {numpy}.array(items)
+    while isinstance(items, (list, tuple)) and items:
+        items = items[0]
+    from_python = array.dtype == {numpy}.float64 and not hasattr(items, "dtype")
+    return array.astype({numpy}.float32) if from_python else array
+
+"""
 
 
 def _made_at(seen: Evidence, site: Site) -> list[Op]:
@@ -59,37 +70,57 @@ def detect(seen: Evidence) -> Suspect | None:
 
 
 def _rewrites(seen: Evidence, samples: list[Sample]) -> Iterator[Rewrite]:
-    callees = {sample.stack[-1]: sample.callee.rpartition(".")[2] for sample in samples}
-    for how in ("array", "tensors", "float32"):
-        edits: list[Edit] = []
-        for site, callee in callees.items():
-            source = seen.source(site)
-            made = [op.dtype for op in _made_at(seen, site)[:1]]
-            maps = [call for call in find(source.statement(site), ast.Call) if last_name(call) == "map"]
-            if maps and callee not in _NAMES:
-                numpy, imports = source.module("numpy", "np")
-                function, typed = maps[0].args[0], "".join(f", dtype={numpy}.{dtype}" for dtype in made)
-                through = f"lambda items: {source.code(function)}({numpy}.array(items{typed}))"
-                edits += [source.replace(function, through), *imports]
-            elif (call := source.at(site, ast.Call)) and call.args:
-                dtype = _TYPED.get(callee) or "".join(made) or (how if how == "float32" else "")
-                edits += _through_array(source, call, callee, dtype, how == "tensors")
-        yield Rewrite("stack the items with NumPy first" if how != "tensors" else "stack the tensors", edits)
+    callees = {sample.stack[-1]: sample.callee for sample in samples}
+    yield Rewrite.of("stack the items with NumPy first", (_with_numpy(seen, *x) for x in callees.items()))
+    edits = []
+    for site, callee in callees.items():
+        source = seen.source(site)
+        if callee.startswith("torch") and (call := source.at(site, ast.Call)) and call.args:
+            torch, imports = source.module("torch")
+            stacked = f"{torch}.stack(list({source.code(call.args[0])})).detach()"
+            edits += [*imports, *_given(source, call, stacked)]
+    yield Rewrite("stack the tensors", edits)
 
 
-def _through_array(source: Source, call: ast.Call, callee: str, dtype: str, of_tensors: bool) -> list[Edit]:
-    items = call.args[0]
-    if of_tensors:
-        torch, imports = source.module("torch")
-        return [source.replace(call, f"{torch}.stack(list({source.code(items)}))"), *imports]
-    if isinstance(items, ast.Call) and last_name(items) == "tolist":
-        items = items.func.value  # type: ignore[attr-defined]
-    numpy, imports = source.module("numpy", "np")
-    typed = f", dtype={numpy}.{dtype}" if re.fullmatch(r"(float|int)\d+", dtype) else ""
-    edits = [source.replace(call.args[0], f"{numpy}.array({source.code(items)}{typed})"), *imports]
-    if callee == "tensor" and isinstance(call.func, ast.Attribute) and not keyword(call, "requires_grad"):
+def _given(source: Source, call: ast.Call, items: str) -> list[Edit]:
+    """The constructor gets a new array or tensor, which it need not copy again."""
+    edits = [source.replace(call.args[0], items)]
+    plain = {pair.arg for pair in call.keywords} <= {"dtype", "device"}
+    if last_name(call) == "tensor" and isinstance(call.func, ast.Attribute) and plain:
         edits.append(source.replace(call.func, f"{source.code(call.func.value)}.as_tensor"))
     return edits
+
+
+def _with_numpy(seen: Evidence, site: Site, callee: str) -> Rewrite | None:
+    source, name = seen.source(site), callee.rpartition(".")[2]
+    numpy, imports = source.module("numpy", "np")
+    helper = source.unused("as_array")
+    defined = [
+        *imports,
+        source.at_start(_AS_ARRAY.format(name=helper, numpy=numpy).replace("    ", source.tab)),
+    ]
+    maps = [call for call in find(source.statement(site), ast.Call) if last_name(call) == "map"]
+    if maps and name not in _NAMES:
+        through = f"lambda items: {source.code(maps[0].args[0])}({helper}(items))"
+        return Rewrite("", [*defined, source.replace(maps[0].args[0], through)])
+    if not (call := source.at(site, ast.Call)) or not call.args:
+        return None
+    items, assumes = call.args[0], ""
+    seen_dtype = "".join(op.dtype for op in _made_at(seen, site)[:1])
+    if last_name(items) == "tolist" and isinstance(items, ast.Call) and seen_dtype:
+        items, dtype = items.func.value, seen_dtype  # type: ignore[attr-defined]
+    elif name in _TYPED or keyword(call, "dtype") or name == "new_tensor":
+        dtype = _TYPED.get(name, "")  # or else the constructor converts
+    elif callee.startswith("torch"):
+        # The dtype that was seen may not last, as when rewards have only been whole numbers so far.
+        return Rewrite("", [*defined, *_given(source, call, f"{helper}({source.code(items)})")])
+    else:
+        dtype = seen_dtype or "float32"
+        assumes = "the items stay whole numbers" * ("float" not in dtype)
+    typed = f", dtype={numpy}.{dtype}" if re.fullmatch(r"(float|int)\d+", dtype) else ""
+    return Rewrite(
+        "", [*imports, *_given(source, call, f"{numpy}.array({source.code(items)}{typed})")], assumes=assumes
+    )
 
 
 CAUSE = Cause(

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
+from speedgap.diagnosis.codebase import Codebase
 from speedgap.diagnosis.evidence import Evidence, ranked, share, sites
 from speedgap.diagnosis.records import Sample, Site
-from speedgap.diagnosis.source import Edit, Rewrite, Source, find, last_name
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, is_plain, last_name
 
 # An item that takes longer is being decoded or augmented, which batching would not remove.
 _LONGEST_ITEM_SECONDS, _SMALLEST_BATCH = 400e-6, 8
 _ARGUMENTS = ("dataset", "batch_size", "shuffle", "sampler")
 _FETCHING = {"select", "slice", "unsqueeze", "detach", "_local_scalar_dense", "lift_fresh", "index", "clone"}
+_CONVERSIONS = {"tensor", "as_tensor", "from_numpy", "float", "long", "to", "astype"}
 _MOST_ELEMENTS_IN_MEMORY = 2**26
 _IN_MEMORY = """
 
@@ -66,17 +68,37 @@ def _by_loader(seen: Evidence) -> Suspect | None:
 
 
 def _batched(seen: Evidence, homes: list[Site]) -> Iterator[Rewrite]:
+    found = [(site, seen.source(site), seen.source(site).at(site, ast.Call)) for site in homes]
+    # A new loader has another batch size and sampler, of which the script must take no notice.
+    read = {site: seen.code.attributes_read(source, call) for site, source, call in found if call}
+    homes = [site for site in read if all(node.attr == "dataset" for _, node in read[site])]
+    uses = {event.detail[1]: event.detail for event in seen.events(CAUSE.id, "used")}
+    made = [(event.stack[-1], uses.get(event.detail[1])) for event in seen.events(CAUSE.id, "made")]
+    custom = {site for site, use in made if not use or use[4] != "TensorDataset"}
     for chosen in (homes, homes[:1]):
         edits = [edit for site in chosen for edit in _sample_whole_batches(seen.source(site), site)]
-        yield Rewrite("index the data set with whole batches", edits)
+        doubtful = bool(custom.intersection(chosen)) and not _only_indexes(seen.code)
+        assumes = "the data set treats a batch as it treats each item" * doubtful
+        yield Rewrite("index the data set with whole batches", edits, assumes=assumes)
     a_batch = seen.per_step(op.calls * math.prod(op.output) for op in seen.ops if op.name == "stack")
     if seen.step and 0 < a_batch * seen.step.length < _MOST_ELEMENTS_IN_MEMORY:
-        edits = [edit for site in homes for edit in _collate_once(seen.source(site), site)]
-        yield Rewrite("collate the data set once, and index that", edits)
+        special = {site for site, use in made if not use or not use[5]}
+        sized = [x for x in homes if all(last_name(home.parent(node)) == "len" for home, node in read[x])]
+        edits = [
+            edit for site in sized if site not in special for edit in _collate_once(seen.source(site), site)
+        ]
+        yield Rewrite("collate the data set once, and index that", edits, assumes="no item ever changes")
+
+
+def _only_indexes(code: Codebase) -> bool:
+    """Whether each of the user's data sets gets its items without a branch or a call, but for conversions."""
+    getters = [function for _, function in code.functions.get("__getitem__", ())]
+    branches = find(getters, (ast.If, ast.IfExp, ast.BoolOp))
+    return bool(getters) and not branches and set(map(last_name, find(getters, ast.Call))) <= _CONVERSIONS
 
 
 def _collate_once(source: Source, site: Site) -> list[Edit]:
-    """For a data set that takes only single indices. The trial shows whether its items ever change."""
+    """For a data set that takes only single indices."""
     if not (call := source.at(site, ast.Call)):
         return []
     (torch, imports), name = source.module("torch"), source.unused("in_memory")
@@ -138,16 +160,25 @@ def _index_at_once(source: Source, site: Site) -> list[Edit]:
     picking = source.at(site, ast.ListComp)
     if not picking or last_name(source.parent(picking)) != "stack" or picking.generators[0].ifs:
         return []
+    stack = source.parent(picking)
+    axes = [ast.unparse(x) for x in (*stack.args[1:], *(pair.value for pair in stack.keywords))]
+    chooses = find(picking.elt, (ast.IfExp, ast.BoolOp))
+    if axes not in ([], ["0"]) or len(picking.generators) > 1 or chooses:
+        return []
     rows, index = picking.generators[0].iter, ast.unparse(picking.generators[0].target)
     uses = [
         source.replace(name, source.code(rows)) for name in find(picking.elt, ast.Name) if name.id == index
     ]
-    return [source.replace(source.parent(picking), source.code(picking.elt, uses))]
+    if len(uses) > 1 and not is_plain(rows):
+        return []
+    return [source.replace(stack, source.code(picking.elt, uses))]
 
 
 def _use(loader: Any) -> Any:
     size = getattr(loader.batch_sampler, "batch_size", None)
-    return ("used", id(loader), size, getattr(loader.collate_fn, "__name__", "")) if size else None
+    collator = getattr(loader.collate_fn, "__name__", "")
+    plain = collator == "default_collate" and not (loader.num_workers or loader.pin_memory)
+    return ("used", id(loader), size, collator, type(loader.dataset).__name__, plain) if size else None
 
 
 CAUSE = Cause(

@@ -7,8 +7,9 @@ from typing import Any
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.causes._vectorising import sink_of, vectorised
 from speedgap.diagnosis.evidence import Evidence, ranked, share
+from speedgap.diagnosis.flow import read_first
 from speedgap.diagnosis.records import Loop, Op, Site
-from speedgap.diagnosis.source import find, names, read_first
+from speedgap.diagnosis.source import find, names
 from speedgap.diagnosis.steps import OPTIMIZER
 
 _FEWEST_SAMPLES = 6
@@ -77,15 +78,19 @@ def _judge(seen: Evidence, loop: Loop) -> Suspect | None:
     weights = ranked((_is_ample(op), op.seconds or op.calls * (op.flops or 0)) for op in ops)
     if next(iter(weights)):
         return None
-    own = (next(site for site in sample.stack if loop.site.covers(site)) for sample in samples)
-    lines = ranked((site.line, sample.seconds) for site, sample in zip(own, samples, strict=True))
     backward = [op for op in seen.ops if seen.inside(loop, op.origin) and not seen.inside(loop, op.stack)]
     evidence = (
         f"The loop makes {count:,} passes of one sample each, and each pays every operation's overhead."
     )
     cost = share(samples) + seen.op_share(backward)
-    site = Site(source.file, next(iter(lines)))
-    return Suspect(site, cost, evidence, vectorised(source, node), samples, backward)
+    site = Site(source.file, _main_line(loop, products or [op for op in forward if op.kind != "movement"]))
+    return Suspect(site, cost, evidence, vectorised(seen.code, source, node), samples, backward)
+
+
+def _main_line(loop: Loop, ops: list[Op]) -> int:
+    """By counts of operations, which unlike samples are the same on every run."""
+    calls = ranked((next(site.line for site in op.origin if loop.site.covers(site)), op.calls) for op in ops)
+    return max(sorted(calls), key=calls.__getitem__)
 
 
 def _steps_through_time(ops: list[Op], products: list[Op]) -> bool:

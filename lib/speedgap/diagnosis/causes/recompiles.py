@@ -49,7 +49,10 @@ def _rewrites(seen: Evidence, site: Site, numbers: list[Any]) -> Iterator[Rewrit
         yield Rewrite("pass tensors, not Python numbers", edits and edits + imports)
     else:
         yield Rewrite("compile once for all shapes", recompiling.with_option(uses, "dynamic", "True"))
-    yield Rewrite("run it eagerly", [edit for use in uses for edit in recompiling.without(*use)], rivals=True)
+    # A compiled model's weights are saved under other names.
+    assumes = "no compiled model is saved or loaded" * seen.code.says(r"\w*state_dict|_orig_mod")
+    edits = [edit for use in uses for edit in recompiling.without(*use)]
+    yield Rewrite("run it eagerly", edits, rivals=True, assumes=assumes)
 
 
 CAUSE = Cause(

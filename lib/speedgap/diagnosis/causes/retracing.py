@@ -6,6 +6,7 @@ from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.causes import _recompiling as recompiling
+from speedgap.diagnosis.causes._tensorflow import with_frozen_values
 from speedgap.diagnosis.evidence import COMPILING, Evidence, ranked, share
 from speedgap.diagnosis.records import Event, Sample, Site
 from speedgap.diagnosis.source import Rewrite
@@ -72,12 +73,13 @@ def _rewrites(seen: Evidence, site: Site, anew: bool, numbers: list[Any], shapes
         edits += imports + recompiling.as_tensors(source, site, numbers, f"{tf}.constant")
     if anew:
         inner = [(home, node) for home, node in uses if home.loops(node)] or uses
-        yield Rewrite(
-            "make the function once", edits + [e for use in inner for e in recompiling.hoisted(*use)]
-        )
+        edits += [edit for use in inner for edit in recompiling.hoisted(*use)]
+        yield with_frozen_values(seen, Rewrite("make the function once", edits))
     else:
-        yield Rewrite("pass tensors, not Python numbers" if numbers else "trace once for all shapes", edits)
-    yield Rewrite("run it eagerly", [edit for use in uses for edit in recompiling.without(*use)])
+        title = "pass tensors, not Python numbers" if numbers else "trace once for all shapes"
+        yield with_frozen_values(seen, Rewrite(title, edits))
+    eager = Rewrite("run it eagerly", [edit for use in uses for edit in recompiling.without(*use)])
+    yield with_frozen_values(seen, eager, ())
 
 
 CAUSE = Cause(

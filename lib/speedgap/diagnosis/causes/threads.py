@@ -6,7 +6,7 @@ from typing import Any
 
 from speedgap.diagnosis.causes import Cause, Suspect
 from speedgap.diagnosis.evidence import Evidence
-from speedgap.diagnosis.source import Rewrite
+from speedgap.diagnosis.source import Edit, Rewrite, Source, find, names
 
 _VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
@@ -14,6 +14,17 @@ _VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_
 def _variable(name: Any, value: Any) -> Any:
     wanted = os.fsdecode(name) in _VARIABLES and os.fsdecode(value).isdigit()
     return int(value) if wanted else None
+
+
+def _unset(source: Source, statement: ast.stmt) -> list[Edit]:
+    """Only a statement that sets nothing else is removed."""
+    heads = [loop.iter for loop in source.loops(statement) if isinstance(loop, ast.For)]
+    words = [x.value for x in find([statement, *heads], ast.Constant)] + [
+        x.arg for x in find(statement, ast.keyword)
+    ]
+    variables = [word for word in words if isinstance(word, str) and word.isupper()]
+    alone = isinstance(statement, ast.Expr | ast.Assign) and not names(statement, ast.Store)
+    return [source.remove(statement)] if alone and all("THREADS" in word for word in variables) else []
 
 
 def detect(seen: Evidence) -> Suspect | None:
@@ -30,7 +41,7 @@ def detect(seen: Evidence) -> Suspect | None:
     if settings:
         site, count = settings[0].stack[-1], settings[0].detail
         statements = [(seen.source(e.stack[-1]), e.stack[-1]) for e in settings]
-        edits = [source.remove(source.statement(where)) for source, where in statements]
+        edits = [edit for source, where in statements for edit in _unset(source, source.statement(where))]
         rewrite, who = Rewrite("leave the thread count to the framework", edits), "This line"
     elif seen.step and inherited.isdigit() and int(inherited) > cores and "torch" in seen.run.frameworks:
         site, count, source = seen.step.site, int(inherited), seen.program.source(seen.program.script)

@@ -1,22 +1,28 @@
-"""Seeds a script's generators, and takes snapshots of its weights and variables for comparing two runs."""
+"""Makes a script's runs repeatable, and takes snapshots of what it has produced."""
 
+import atexit
 import hashlib
-import itertools
 import os
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+import time
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import FrameType
+from functools import partial
+from types import FrameType, ModuleType
 from typing import Any
 
-from speedgap.diagnosis.child.frames import place
+from speedgap.diagnosis.child.contents import Reader
 from speedgap.diagnosis.child.imports import is_user_file, when_imported
-from speedgap.diagnosis.records import Site, Snapshot
+from speedgap.diagnosis.child.written import written_files
+from speedgap.diagnosis.records import Snapshot
+from speedgap.patching import wrap
 
-WEIGHTS = "the weights of "
-_FOLDED, _MOST_READ, _MOST_ITEMS, _DEEPEST = 2048, 2**20, 64, 3
+# Snapshots on the way read a part of each long sequence and large array, and the last ones far more.
+_IN_PASSING, _THOROUGH = Reader(64, 2**20), Reader(4096, 2**26)
+_MOST_LOGGED_WRITES = 100_000
 
 
 def seed_generators() -> None:
@@ -32,79 +38,103 @@ def seed_generators() -> None:
     when_imported("tensorflow", lambda tf: tf.random.set_seed(0))
 
 
-def take_snapshot(frame: FrameType | None, script: dict[str, Any]) -> Snapshot:
-    scopes = {"": script}
-    while frame:
-        if isinstance(place(frame), Site) and frame.f_locals is not script:
-            scopes[f"{frame.f_code.co_name}: "] = frame.f_locals
-        frame = frame.f_back
-    values: dict[str, Any] = {}
-    for scope, names in scopes.items():
-        for name, value in list(names.items()):
-            if not name.startswith("_"):
-                with suppress(Exception):  # such as a tensor on the meta device
-                    values.update(_leaves(scope + name, value, _DEEPEST))
+def _is_the_users(frame: FrameType) -> bool:
+    return is_user_file(frame.f_code.co_filename)
+
+
+class _SlowClock:
+    """Unlike a function, and like the clock that it replaces, it does not become a method in a class."""
+
+    def __init__(self, clock: Callable[[], Any]) -> None:
+        self.clock, self.start, self.__name__ = clock, clock(), clock.__name__
+
+    def __call__(self) -> Any:
+        now = self.clock()
+        caller = sys._getframe().f_back
+        return type(now)((self.start + now) / 2) if caller and _is_the_users(caller) else now
+
+
+def slow_the_clocks() -> None:
+    """For the user's own code. Whatever then changes is a time, even one too coarse to vary by itself."""
+    for name in ("time", "perf_counter", "monotonic", "process_time"):
+        for unit in ("", "_ns"):
+            setattr(time, name + unit, _SlowClock(getattr(time, name + unit)))
+
+
+class _Tee:
+    """Standard error, noting what the script itself prints or logs, and no library's warnings."""
+
+    def __init__(self, stream: Any, writes: list[str]) -> None:
+        self._stream, self._writes = stream, writes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            module = str(frame.f_globals.get("__name__"))
+            if module.partition(".")[0] not in ("logging", "loguru"):
+                # A compiled step's printing is done for it by the engine.
+                own = _is_the_users(frame) or module.startswith("speedgap.engine") or module == "None"
+                if own and len(self._writes) < _MOST_LOGGED_WRITES:
+                    self._writes.append(text)
+                break
+        return self._stream.write(text)
+
+
+class Witness:
+    """Made before the script starts."""
+
+    def __init__(self, script: dict[str, Any]) -> None:
+        self.script = script
+        self.frames: list[FrameType] = []  # a frame that is held keeps its variables after it returns
+        self.logged: list[str] = []
+        self.at_exit: list[Callable[[], Any]] = []
+        sys.stderr = _Tee(sys.stderr, self.logged)
+        wrap(atexit, "register", self._register)
+
+    def _register(self, register: Any, function: Any, /, *args: Any, **options: Any) -> Any:
+        if not _is_the_users(sys._getframe(2)):
+            return register(function, *args, **options)
+        self.at_exit.append(partial(function, *args, **options))
+        return function
+
+    def run_exit_handlers(self) -> None:
+        while self.at_exit:
+            with suppress(Exception):  # as Python does
+                self.at_exit.pop()()
+
+    def _variables(self) -> Iterator[tuple[str, str, Any]]:
+        scopes: dict[str, Any] = {"": self.script}
+        for name, module in list(sys.modules.items()):
+            if type(module) is ModuleType and is_user_file(vars(module).get("__file__") or ""):
+                scopes |= {name: vars(module)} if vars(module) is not self.script else {}
+        for frame in self.frames:
+            if frame.f_locals is not frame.f_globals:
+                scopes[frame.f_code.co_qualname] = frame.f_locals
+        for scope, variables in scopes.items():
+            for name, value in list(variables.items()):
+                if name.isidentifier() and name != "_" and not name.startswith("__"):
+                    yield scope, name, value
+
+    def snapshot(self, steps: int, thorough: bool) -> Snapshot:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        running = list(filter(_is_the_users, frames))
+        self.frames = running or self.frames
+        sys.__stdout__.flush()  # type: ignore[union-attr]
+        taken = Snapshot({}, _generators(), os.fstat(1).st_size, "".join(self.logged), steps=steps)
+        for scope, name, value in self._variables():
+            with suppress(Exception):  # such as a tensor on the meta device
+                taken.variables[scope, name] = (_THOROUGH if thorough else _IN_PASSING).read(value)
+        self.frames = running  # at the end, this closes the files that only those frames held
+        taken.files = written_files() if thorough else {}
+        return taken
+
+
+def _generators() -> str:
     states: list[Any] = [random.getstate()]
     if numpy := sys.modules.get("numpy.random"):
         states.append(numpy.get_state())
     if torch := sys.modules.get("torch"):
         states.append(torch.get_rng_state().numpy().tobytes())
-    sys.__stdout__.flush()  # type: ignore[union-attr]
-    return Snapshot(values, hashlib.sha256(pickle.dumps(states)).hexdigest(), os.fstat(1).st_size)
-
-
-def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(value).__mro__}
-    if ("torch", "Module") in bases:
-        yield from _weights(name, [*value.parameters(), *value.buffers()])
-    elif bases & {("keras", "Layer"), ("tf_keras", "Layer")}:
-        yield from _weights(name, value.weights)
-    elif ("torch", "Optimizer") in bases:
-        yield from _weights(name, [p for group in value.param_groups for p in group["params"]])
-    elif bases & {("torch", "Parameter"), ("tensorflow", "Variable")} or _is_trained_leaf(bases, value):
-        yield from _weights(name, [value])
-    elif bases & {
-        ("torch", "Tensor"),
-        ("tensorflow", "EagerTensor"),
-        ("numpy", "ndarray"),
-        ("numpy", "number"),
-    }:
-        yield f"{name} {tuple(value.shape)}", _fold(value)
-    elif isinstance(value, float | int):
-        yield f"{name} ()", _fold(value)
-    elif depth and isinstance(value, list | tuple):
-        for index in range(max(0, len(value) - _MOST_ITEMS), len(value)):
-            yield from _leaves(f"{name}[{index}]", value[index], depth - 1)
-    elif depth and isinstance(value, dict):
-        for key, item in itertools.islice(value.items(), _MOST_ITEMS):
-            yield from _leaves(f"{name}[{key!r}]", item, depth - 1)
-    elif depth and is_user_file(getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""):
-        for key, item in vars(value).items():
-            yield from _leaves(f"{name}.{key}", item, depth - 1)
-
-
-def _is_trained_leaf(bases: set[tuple[str, str]], value: Any) -> bool:
-    return ("torch", "Tensor") in bases and value.requires_grad and value.is_leaf
-
-
-def _weights(name: str, tensors: list[Any]) -> Iterator[tuple[str, Any]]:
-    """As one vector, because a bias whose true gradient is zero follows rounding noise alone."""
-    import numpy as np
-
-    if tensors:
-        yield WEIGHTS + name, np.concatenate([_fold(tensor) for tensor in tensors])
-
-
-def _fold(value: Any) -> Any:
-    """Sums of strided elements: short, and still moved by a change to any of them."""
-    import numpy as np
-
-    from speedgap.frameworks import to_numpy
-
-    if len(shape := getattr(value, "shape", ())) and np.prod(shape) > _MOST_READ:
-        value = value[:: int(np.prod(shape)) // _MOST_READ + 1]
-    flat = to_numpy(value).ravel()
-    flat = (np.abs(flat) if flat.dtype.kind == "c" else flat).astype(np.float64)
-    return (
-        flat if len(flat) <= _FOLDED else np.pad(flat, (0, -len(flat) % _FOLDED)).reshape(-1, _FOLDED).sum(0)
-    )
+    return hashlib.sha256(pickle.dumps(states)).hexdigest()

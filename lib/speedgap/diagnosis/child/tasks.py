@@ -15,8 +15,8 @@ from speedgap.diagnosis.child.clock import clock
 from speedgap.diagnosis.child.imports import when_imported
 from speedgap.diagnosis.child.inspection import Inspector
 from speedgap.diagnosis.child.sampler import Sampler
-from speedgap.diagnosis.child.state import take_snapshot
-from speedgap.diagnosis.records import END, Event, Failure, Loop, Observation, Op, Plan, Site
+from speedgap.diagnosis.child.state import Witness, slow_the_clocks
+from speedgap.diagnosis.records import END, Event, Failure, Loop, Observation, Op, Plan, Site, Snapshot
 from speedgap.diagnosis.steps import (
     BACKWARD,
     OPTIMIZER,
@@ -192,6 +192,9 @@ class Trial(Task):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.next_snapshot = 1
+        self.witness = Witness(self.script)
+        if self.plan.slow_clock:
+            slow_the_clocks()
 
     def counts(self, loop: Site) -> bool:
         return loop.place in self.plan.loops
@@ -209,11 +212,16 @@ class Trial(Task):
 
     def on_end(self) -> None:
         super().on_end()
+        self.witness.run_exit_handlers()
         self.snapshot(END)
 
     def snapshot(self, passes: int) -> None:
+        steps = max((x.passes for x in loops.loops if x.site.place in self.plan.loops[-1:]), default=0)
         with clock.held():
-            self.run.snapshots[passes] = take_snapshot(sys._getframe(), self.script)
+            last = passes == END or passes >= (self.plan.cut or inf)
+            self.run.snapshots[passes] = (
+                self.witness.snapshot(steps, last) if self.plan.checked else Snapshot()
+            )
 
 
 class Count(Task):
