@@ -87,8 +87,9 @@ def test_setting_a_keyword(call):
 
 
 VARIABLES = st.sampled_from("abc")
+BRANCHES = st.sampled_from(["", "", "if i == 1: "])
 STATEMENTS = st.builds(
-    "{} {} {} + {} + i".format, VARIABLES, st.sampled_from(["=", "+="]), VARIABLES, VARIABLES
+    "{}{} {} {} + {} + i".format, BRANCHES, VARIABLES, st.sampled_from(["=", "+="]), VARIABLES, VARIABLES
 )
 
 
@@ -103,7 +104,7 @@ def test_outlining_keeps_the_meaning(statements, start, length, in_function):
     text = "\n".join(["def main():", *(f"    {line}" for line in lines), "main()"] if in_function else lines)
     source = Source("x.py", text)
     body = find(source.tree, ast.For)[0].body
-    outlined = apply_edits(text, decorate(source, body[start % len(body) :][:length], "same"))
+    outlined = apply_edits(text, decorate(source, body[start % len(body) :][:length], "same").edits)
     seen = []
     for code in (text, outlined):
         exec(code, {"seen": seen, "same": lambda function: function})
