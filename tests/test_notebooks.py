@@ -100,7 +100,9 @@ def assert_readable(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook(notebook, tmp_path):
+def test_notebook(notebook, tmp_path, monkeypatch):
+    if not notebook.name.startswith("05"):  # torch.compile is slow, and only there can it change the noise
+        monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     record, _ = run(notebook, tmp_path)
     for key, comparison in record.all_comparisons().items():
         for timing in comparison.timings:
@@ -130,7 +132,7 @@ def test_notebook_without_peers_or_a_gpu(notebook, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", without(peers, tmp_path))
     monkeypatch.setenv("SPEEDGAP_LUA_TORCH", str(tmp_path / "no-lua"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # the other test has waited for the compiler already
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     record, answer = run(notebook, tmp_path, device="cuda")
     frameworks = {t.framework for each in record.all_comparisons().values() for t in each.timings}
     assert not frameworks & {"TensorFlow", "JAX", "ONNX Runtime", "Lua Torch"}
