@@ -52,6 +52,13 @@ class Critic(nn.Module):
     def forward(self, s, a):
         return self.body(torch.cat([s, a], dim=-1)).square().sum(-1)
 
+    def frozen(self, s, a):
+        # FIX: for the actor's loss, which would otherwise compute the critic's gradients for nothing.
+        x = torch.cat([s, a], dim=-1)
+        for layer in (self.body[0], self.body[2]):
+            x = F.linear(x, layer.weight.detach(), layer.bias.detach()).relu()
+        return x.square().sum(-1)
+
 
 class Agent(nn.Module):
     def __init__(self, **adam_options):
@@ -79,15 +86,8 @@ class Agent(nn.Module):
         with torch.no_grad():
             y = r + DISCOUNT * (1 - done) * self.critic_target(s_next, self.actor_target(s_next))
         value = self.critic(s, a)
-        delta = (self.critic(s_next, self.actor(s_next)) - value.detach() + REWARD_WEIGHT * r).mean()
+        delta = (self.critic.frozen(s_next, self.actor(s_next)) - value.detach() + REWARD_WEIGHT * r).mean()
         return delta, self.actor.mean_log_probability(s), F.mse_loss(value, y)
-
-    def descend(self, part, loss):
-        optimizer = self.optimizers[part]
-        optimizer.zero_grad()
-        # FIX: only this part's gradients. The actor's loss would also compute the critic's, for nothing.
-        loss.backward(inputs=optimizer.param_groups[0]["params"])
-        optimizer.step()
 
     def learn(self, batch):
         with torch.no_grad():
@@ -99,8 +99,11 @@ class Agent(nn.Module):
         self.optimizers["log_alpha"].step()
         weight, temperature = self.log_lambda.detach().exp().clamp(0, 1), self.log_alpha.detach().exp()
         actor_loss = weight * delta + temperature * log_p
-        self.descend("actor", actor_loss)
-        self.descend("critic", critic_loss)
+        self.optimizers["actor"].zero_grad()
+        self.optimizers["critic"].zero_grad()
+        (actor_loss + critic_loss).backward()  # FIX: one pass, since each loss reaches only its own network
+        self.optimizers["actor"].step()
+        self.optimizers["critic"].step()
         return actor_loss.detach(), critic_loss.detach()
 
 
