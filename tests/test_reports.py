@@ -66,7 +66,7 @@ def test_the_calculator_itself_objects():
 
 def test_a_tie_is_never_the_fix():
     tied = record_of(timing("posted", 1), timing("noisy", 0.7, noise=1.5))
-    assert summary.summary(tied)[1:] == ["No change in plain PyTorch was clearly faster.", ""]
+    assert summary.summary(tied)[1:] == ["No change to the code itself was clearly faster.", ""]
     ladder = record_of(timing("posted", 1), timing("fix", 0.5), timing("extra", 0.497, "fix")).ladders[
         "ladder"
     ]

@@ -39,7 +39,7 @@ def plain_summary(answer: Answer) -> dict[str, str]:
         "cause": answer.cause and f"{as_markdown(answer.cause.rstrip('.'))}.",
         "fix": _gain(answer, stock)
         if stock.gain.faster
-        else "No change in plain PyTorch was clearly faster.",
+        else "No change to the code itself was clearly faster.",
         "further": _gain(answer, best) if best.gain.faster and best != stock else "",
     }
 
