@@ -96,6 +96,7 @@ def test_queued_work_is_waited_for(clock):
     assert compare({"gpu": launch}, rounds=3)["gpu"].median == pytest.approx(1.01e-3)
 
 
+@pytest.mark.slow
 def test_waiting_covers_jax_results_that_the_call_did_not_return():
     jax = pytest.importorskip("jax")
     matrix = jax.numpy.ones((1500, 1500))
@@ -179,6 +180,13 @@ def test_a_variant_that_changes_once_warm_is_wrong(clock, seconds, good_calls):
         "b": lambda: clock.taking(seconds, np.float32([1, 2]) + next(errors, 1e-3))(),
     }
     assert compare(variants, check=True, rounds=4)["b"].status == "wrong"
+
+
+@pytest.mark.parametrize("good_calls", [2, 3, 4])
+def test_a_slow_reference_leaves_no_call_of_a_fast_variant_unchecked(clock, good_calls):
+    errors = iter([0.0] * good_calls)
+    variants = {"fast": lambda: clock.taking(0.005, 1 + next(errors, 0.1))(), "slow": clock.taking(13, 1.0)}
+    assert compare(variants, check="slow", rounds=3)["fast"].status == "wrong"
 
 
 def trainer(clock, rate_at, seconds=0.002, optimizer=torch.optim.Adam, returns_weights=False):

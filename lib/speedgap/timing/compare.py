@@ -13,7 +13,7 @@ from speedgap.timing.budget import FEWEST_ROUNDS, Budget, Pair
 from speedgap.timing.load import LoadMeter, is_busy
 from speedgap.timing.referee import Check, Referee
 from speedgap.timing.results import Comparison, Timing
-from speedgap.timing.sampling import Opening, RemoteSampler, Sampler, settle
+from speedgap.timing.sampling import WARM_CALLS, Opening, RemoteSampler, Sampler, settle
 from speedgap.timing.variant import Entry, FreshProcess, Variant
 
 Headline = Iterable[Pair] | Callable[[Comparison], Iterable[tuple[str | None, str | None]]]
@@ -53,12 +53,12 @@ def compare(
     threads = threads or frameworks.default_threads()
     checked_steps = steps if check else 0
     with frameworks.thread_budget(threads), ExitStack() as workers:
-        race = _Race()
+        race, reference = _Race(variants), check if isinstance(check, str) else next(iter(variants))
         settle()
-        for name, entry in variants.items():
-            race.enter(name, entry, threads, workers, checked_steps, seed)
+        for name in dict.fromkeys([reference, *variants]):
+            race.enter(name, variants[name], threads, workers, checked_steps, seed)
         if check:
-            race.verify(check if isinstance(check, str) else next(iter(variants)), check, steps)
+            race.verify(reference, check, steps)
         budget = Budget(race.calibrate(), seconds, rounds, headline_seconds or 10 * seconds)
         meter = LoadMeter()
         race.run(budget, headline, threads)
@@ -105,10 +105,10 @@ def _validated_pairs(headline: Iterable[Pair], variants: Mapping[str, Entry]) ->
 class _Race:
     """The variants still running, and what is known of each."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[str]) -> None:
         self.samplers: dict[str, Sampler | RemoteSampler] = {}
         self.openings: dict[str, Opening] = {}
-        self.timings: dict[str, Timing] = {}
+        self.timings = {name: Timing(name, "unchecked") for name in names}
         self.referee: Referee | None = None
         self.shuffler = random.Random()  # not the global generator, which the variants may rely on
 
@@ -127,12 +127,13 @@ class _Race:
     def enter(
         self, name: str, entry: Entry, threads: int, workers: ExitStack, steps: int, seed: int | None
     ) -> None:
-        self.timings[name] = Timing(name, "unchecked")
+        # The reference enters first, and no other's checked calls may outrun it.
+        warm_calls = next((max(x.results, default=1) for x in self.openings.values()), WARM_CALLS)
         with self.surviving(name):
             sampler = (
                 RemoteSampler(entry, threads, workers) if isinstance(entry, FreshProcess) else Sampler(entry)
             )
-            opening = self.openings[name] = sampler.run("open", steps, seed)
+            opening = self.openings[name] = sampler.run("open", steps, seed, warm_calls)
             status = "changes_results" if opening.labels.pop("changes_results") else "unchecked"
             self.note(name, status=status, first_call=opening.first_call, **opening.labels)
             self.samplers[name] = sampler

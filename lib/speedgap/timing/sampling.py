@@ -117,7 +117,8 @@ class Sampler:
     def slow(self) -> bool:
         return self.seconds_per_call > _SLOW_CALL_SECONDS
 
-    def open(self, checked_steps: int, seed: int | None) -> Opening:
+    def open(self, checked_steps: int, seed: int | None, warm_calls: int) -> Opening:
+        """Make the first call. If results are checked, go on to `warm_calls`, or `checked_steps` if more."""
         variant = self.variant
         call = variant.checked_call if checked_steps and variant.checked_call else variant.call
         results = {}
@@ -131,19 +132,19 @@ class Sampler:
             _refuse_lazy(output, checked=bool(checked_steps))
             if checked_steps:
                 results[1] = self._results(output)
-                results |= self._warm_results(call, checked_steps)
+                results |= self._warm_results(call, checked_steps, max(checked_steps, warm_calls))
         names = ("items", "changes_results", "builds_on", "framework")
         return Opening({name: getattr(variant, name) for name in names}, first_call, results)
 
-    def _warm_results(self, call: Callable[[], object], checked_steps: int) -> dict[int, Any]:
+    def _warm_results(self, call: Callable[[], object], checked_steps: int, last: int) -> dict[int, Any]:
         """Go on until compilers and caches have taken over, unless the calls are too slow for that."""
         results, self.warm = {}, call is self.variant.call
-        for step in range(2, max(checked_steps, WARM_CALLS) + 1):
-            may_be_last = step >= checked_steps and (self.slow or step >= WARM_CALLS)
+        for step in range(2, last + 1):
+            may_be_last = step >= checked_steps and (self.slow or step == last)
             if may_be_last and self.warm:
                 self.bookmark = Bookmark(self.variant.state)
             output = self._call_once(call)[1]
-            if step in (2, checked_steps, WARM_CALLS) or may_be_last:
+            if step in (2, checked_steps) or may_be_last:
                 results[step] = self._results(output)
             if may_be_last and self.slow:
                 break
