@@ -20,6 +20,7 @@ def test_a_missing_extra_gets_one_line(monkeypatch, tmp_path):
         speedgap.profile(int, calls=1, path=tmp_path / "profile").snakeviz()
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_gets_one_line(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))

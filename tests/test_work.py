@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy import dot as imported_dot
 from torch import nn
@@ -17,6 +17,7 @@ from speedgap import compare_work, count_work
 from speedgap.checks import work_numpy
 
 sizes = st.integers(1, 6)
+few = settings(max_examples=6)  # each count searches every loaded module for NumPy's products
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,7 @@ def tf():
     return pytest.importorskip("tensorflow")
 
 
+@few
 @given(sizes, sizes, sizes, sizes)
 def test_products_agree_across_frameworks(tf, b, m, k, n):
     x, y = torch.ones(b, m, k), torch.ones(k, n)
@@ -38,6 +40,7 @@ def test_products_agree_across_frameworks(tf, b, m, k, n):
     assert {count_work(call).matrix_flops for call in calls} == {2 * b * m * k * n}
 
 
+@few
 @given(sizes, sizes, st.integers(1, 3), st.integers(1, 2))
 def test_convolutions_and_their_gradients_agree(tf, inputs, outputs, kernel, stride):
     x, w = (
@@ -135,6 +138,7 @@ def test_shapes_dtypes_and_the_side_by_side_view():
     assert "2.00×" in repr(compare_work({"once": once, "twice": twice}))
 
 
+@few
 @given(sizes, sizes, sizes, sizes)
 def test_numpy_products_however_they_are_spelt(b, m, k, n):
     x, y = np.ones((b, m, k)), np.ones((k, n))
@@ -160,6 +164,7 @@ def test_numpy_is_left_as_it_was():
     assert count_work(lambda: np.linalg.inv(x)).uncounted == ("numpy.inv", "NumPy's elementwise arithmetic")
 
 
+@settings(max_examples=20)
 @given(st.integers(1, 3), st.booleans(), *[st.integers(1, 3)] * 4, st.booleans())
 def test_each_gradient_of_any_convolution_costs_its_forward_pass(
     dimensions, transposed, groups, inputs, outputs, stride, input_gradient
