@@ -157,6 +157,39 @@ def test_no_system_call_changes_a_file(write, tmp_path, mode):
     assert os.listxattr("data/a.txt") == []
 
 
+@only("overlay", "landlock")
+def test_links_archives_and_new_working_folders(write, tmp_path, mode):
+    write("data/rows", "old")
+    script = write(
+        "train.py",
+        """
+        import os, shutil
+
+        os.symlink("rows", "data/latest")
+        shutil.copytree("data", "copy", symlinks=True)
+        shutil.unpack_archive(shutil.make_archive("all", "gztar", "copy"), "unpacked")
+        os.chdir("unpacked")
+        print(os.getcwd(), os.readlink("latest"), open("latest").read(), open("../data/rows").read())
+        """,
+    )
+    assert run_unharmed(script, tmp_path, mode).printed.decode() == f"{Path.cwd()}/unpacked rows old old\n"
+
+
+@only("overlay")
+def test_a_worker_that_is_never_joined_still_finishes(write, tmp_path, mode):
+    script = write(
+        "train.py",
+        """
+        import multiprocessing, time
+
+        forking = multiprocessing.get_context("fork")
+        idle = forking.Manager(), forking.Pool(1)
+        forking.Process(target=lambda: (time.sleep(0.2), print("done"))).start()
+        """,
+    )
+    assert run_unharmed(script, tmp_path, mode).printed == b"done\n"
+
+
 def test_moves_listings_and_databases_behave_as_usual(write, tmp_path, mode):
     write("runs/deep/log.txt", "old")
     subprocess.run(

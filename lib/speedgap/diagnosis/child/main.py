@@ -176,6 +176,14 @@ def _failure(error: BaseException) -> Failure:
     return Failure("crash", f"{type(error).__name__}: {error}", site)
 
 
+def _wait_as_python_does() -> None:
+    """At its exit, idle pools are told to end, and then all but daemons are waited for."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    processes = sys.modules.get("multiprocessing")
+    if processes and not all(child.daemon for child in processes.active_children()):
+        sys.modules["multiprocessing.util"]._exit_function()
+
+
 def main(folder: str, lifeline: str) -> NoReturn:
     setup, plan = pickle.loads(Path(folder, "plan").read_bytes())
     keeper = contain(setup, socket.socket(fileno=int(lifeline)))
@@ -188,7 +196,6 @@ def main(folder: str, lifeline: str) -> NoReturn:
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             runner.stop(_failure(error))
-    # As Python does at its exit: idle pools are told to end, and then every thread is waited for.
-    threading._shutdown()  # type: ignore[attr-defined]
+    _wait_as_python_does()
     runner.task.on_end()
     runner.stop()

@@ -130,6 +130,10 @@ class _Redirector:
             return [entry.name for entry in entries]
         return _Listing([_Entry(os.fspath(path), entry) for entry in entries])
 
+    def working_folder(self, getcwd: Any) -> str:
+        """It lies in the shadow folder if the script made it."""
+        return getcwd() if getattr(_state, "real", False) else getcwd().removeprefix(self.shadow.root)
+
     def open_database(self, connect: Any, database: Any, *args: Any, **options: Any) -> Any:
         """SQLite also takes a path inside a URI, and may keep the latest changes in a second file."""
         is_uri = isinstance(database, str) and database.startswith("file:") and options.get("uri")
@@ -190,13 +194,15 @@ def redirect_writes(setup: Setup) -> None:
         redirector.install(table, sys.modules[name])
     for name in ("listdir", "scandir"):
         wrap(os, name, redirector.scan)
+    wrap(os, "getcwd", redirector.working_folder)
     swaps = [(old, getattr(module, name)) for module, names in before for name, old in names.items()]
     _replace_everywhere([(old, new) for old, new in swaps if old is not new])
     for name in ("bind", "connect", "connect_ex"):
         wrap(socket.socket, name, redirector.reach_socket)
     for name, table in WRITERS.items():
         when_imported(name, partial(redirector.install, table))
-    when_imported("sqlite3.dbapi2", lambda sqlite: wrap(sqlite, "connect", redirector.open_database))
+    for name in ("sqlite3", "sqlite3.dbapi2"):  # the first has its own copy, if it was imported already
+        when_imported(name, lambda sqlite: wrap(sqlite, "connect", redirector.open_database))
     if setup.mode == UNCONTAINED and not setup.supervised:
         sys.addaudithook(redirector.audit)
         wrap(os, "system", lambda run, command: run(_skipped(setup)))

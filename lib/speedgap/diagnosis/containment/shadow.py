@@ -122,9 +122,12 @@ class Shadow:
             shutil.copy2(found, copy, follow_symlinks=False)
         return copy
 
+    def update_entry(self, path: str) -> str:
+        return self.update(path, follow=False)
+
     def move(self, path: str) -> str:
         """The copy that a rename may take away."""
-        copy = self.update(path, follow=False)
+        copy = self.update_entry(path)
         if os.path.isdir(copy) and not os.path.islink(copy):
             for entry in self.entries(path):
                 self.move(os.path.join(path, entry.name))

@@ -26,8 +26,8 @@ def _by_flags(path: Any, flags: int, *args: Any, **options: Any) -> str:
     return "update" if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else "read"
 
 
-def _by_links(*args: Any, follow_symlinks: bool = True, **options: Any) -> str:
-    return "read" if follow_symlinks else "entry"
+def _by_links(following: str, staying: str) -> Callable[..., str]:
+    return lambda *args, follow_symlinks=True, **options: following if follow_symlinks else staying
 
 
 def _first(how: str | Callable[..., str], name: str = "path") -> tuple[Access, ...]:
@@ -45,10 +45,13 @@ PYTHON: dict[str, Table] = {
     "shutil": {"rmtree": None},
     "os": {
         "open": _first(_by_flags),
-        "stat": _first(_by_links),
-        **dict.fromkeys(("access", "chdir", "listxattr", "getxattr"), _first("read")),
+        **dict.fromkeys(("stat", "access", "listxattr", "getxattr"), _first(_by_links("read", "entry"))),
+        "chdir": _first("read"),
         **dict.fromkeys(("lstat", "readlink"), _first("entry")),
-        **dict.fromkeys(("chmod", "chown", "truncate", "utime", "setxattr", "removexattr"), _first("update")),
+        **dict.fromkeys(
+            ("chmod", "chown", "truncate", "utime", "setxattr", "removexattr"),
+            _first(_by_links("update", "update_entry")),
+        ),
         **dict.fromkeys(("mkdir", "mkfifo"), _first("create")),
         **dict.fromkeys(("remove", "unlink", "rmdir")),
         **dict.fromkeys(("rename", "replace"), _RENAME),
