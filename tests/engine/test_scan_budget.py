@@ -1,5 +1,6 @@
 """When `scan` compiles and when it leaves a cell alone, by a clock that the tests move."""
 
+import itertools
 import types
 
 import pytest
@@ -20,10 +21,10 @@ REAL_SHARES = budget.FOR_LOOKING, budget.PROOF_OF_USE
 def world(monkeypatch):
     """A plan takes `plan_seconds` a call, and fits while `fits(cell, cell it was made for)`."""
     world = types.SimpleNamespace(now=0.0, eager=0.0, compilations=0, plan_seconds=0.001, scan=Scan())
-    world.fits = lambda cell, first: True
+    world.fits, world.plain_step = lambda cell, first: True, PLAIN_STEP
 
-    class Plan:
-        forward_seconds = PLAIN_STEP
+    class Plan(plan.Plan):
+        forward_seconds = backward_seconds = PLAIN_STEP
 
         def __init__(self, cell, xs, state, name):
             self.cell = cell
@@ -42,11 +43,11 @@ def world(monkeypatch):
             return Attempt(call, "compiled", (Candidate("compiled", 1, "chosen"),), world.now - started)
 
     def plain_loop(cell, xs, state):
-        world.now += PLAIN_STEP * len(xs)
+        world.now += world.plain_step * len(xs)
         return xs, state
 
     def run(cell, length=20, batch=1):
-        world.eager += PLAIN_STEP * length
+        world.eager += world.plain_step * length
         world.scan(cell, torch.empty(length, batch), torch.empty(batch))
 
     monkeypatch.setattr(plan, "Plan", Plan)
@@ -100,6 +101,28 @@ def test_sequences_too_short_for_the_plan_to_pay(world):
     for _ in range(5000):
         world.run(add, length=1)
         assert_within_the_promise(world)
+
+
+def test_a_plan_that_fails_every_other_call(world):
+    world.plan_seconds, turns = 15 * PLAIN_STEP, itertools.cycle([True, False])
+    world.fits = lambda cell, first: next(turns)
+    for _ in range(3000):
+        world.run(add)
+        assert_within_the_promise(world)
+
+
+def test_one_hiccup_does_not_end_a_good_plan(world):
+    for world.plan_seconds in [0.001, 5.0, *[0.001] * 100]:
+        world.run(add)
+    assert world.scan.explain(add).eager_calls == 1
+
+
+def test_nor_does_a_machine_that_becomes_slower(world):
+    world.run(add)
+    world.plain_step, world.plan_seconds = 8 * PLAIN_STEP, 50 * PLAIN_STEP
+    for _ in range(300):
+        world.run(add)
+    assert world.scan.explain(add).eager_calls < 30
 
 
 def test_the_explanation_counts_calls_and_time(world):

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 import platform
 import re
 import sys
@@ -17,9 +16,9 @@ from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
 from speedgap.engine.internals import native_symbol
+from speedgap.engine.platforms import cache_folder
 from speedgap.engine.trace import Unsupported
 from speedgap.files import write_atomically
 
@@ -49,10 +48,6 @@ def target() -> Target:
     if features.get("avx2"):
         lanes, registers = (16, 32) if features.get("avx512f") else (8, 16)
     return Target(llvm.get_host_cpu_name(), features.flatten(), lanes, registers)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("SPEEDGAP_CACHE") or platformdirs.user_cache_dir("speedgap"))
 
 
 def _path(source: str) -> Path:

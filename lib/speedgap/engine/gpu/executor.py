@@ -56,6 +56,7 @@ class Executor:
             self.table[program.entries[buffer]] = arena.entry(buffer) + WORD
         self.ticket_at = program.entries[sent[0]] + 1
         self.stream = self.driver.stream()
+        self.launched: Work | None = None  # the latest graph
         self.parts = [self._part(table, start) for start in range(0, len(table), THREADS)]
 
     def _part(self, table: np.ndarray, start: int) -> list[Any]:
@@ -87,6 +88,7 @@ class Executor:
             if (words := part[0].tobytes()) != part[2]:
                 part[1]()
                 part[2] = words
+        self.launched = graph
         graph()
 
     def passed(self) -> bool:

@@ -27,7 +27,8 @@ class GpuLinker(Linker):
         self.work: list[Work] = []  # for the next graph
         self.before: list[Instruction] = []  # what the host does before launching it
         self.draws = False
-        self.lines.append(f"{self.name(self.executor.begin)}()")
+        # An assignment comes first, since no interruption can come before it.
+        self.lines += [f"{self.name(self.executor)}.launched = None", f"{self.name(self.executor.begin)}()"]
         if any(step.captured for step in lowered.handovers):
             settings = f"{self.name(internals.gpu_precisions)}() != {internals.gpu_precisions()}"
             self.lines.append(f"if {settings}: raise Miss")
@@ -80,11 +81,19 @@ class GpuLinker(Linker):
         aligned = [self.arena.entry(b) for b in buffers if b.on_gpu and b.aligned and b in self.touched]
         plan, arguments = self.bindings()
         self.follow([*plan, (runtime.ALIGNED, aligned), *self.separation() * last, *self.before], arguments)
-        if self.work:
-            graph = self.executor.driver.record(self.work, self.draws)
+        graph = self.executor.driver.record(self.work, self.draws) if self.work else None
+        if graph:
             self.lines.append(f"{self.name(self.executor.run)}({self.name(graph)})")
         self.work, self.before, self.draws = [], [], False
         if last:
-            if self.executor.program.guarded:
-                self.lines.append(f"if not {self.name(self.executor.passed)}(): raise Miss")
-            self.follow([*self.next_kernels(), *self.advances()], [])
+            self.commit_on_host(graph)
+
+    def commit_on_host(self, last_graph: Work | None) -> None:
+        """Once launched, a graph commits the GPU's half, so the host's must follow even if interrupted."""
+        executor = self.name(self.executor)
+        passed = f"{executor}.passed()" if self.executor.program.guarded else "True"
+        commit = self.name(runtime.builtin([*self.next_kernels(), *self.advances()], self.referents))
+        self.lines.append(f"if not ({passed} and {commit}()): raise Miss")
+        if last_graph:
+            halfway = f"begun and not committed.value and {executor}.launched is {self.name(last_graph)}"
+            self.recovery.append(f"if {halfway} and {passed}: {commit}()")

@@ -43,6 +43,8 @@ class Account:
         self.compiled_seconds = self.plain_seconds = 0.0
         self.plain_streak = 0
         self.resting = 0  # calls that go straight to the plain loop, to make up for time that was lost
+        self.longest_rest = 1
+        self.balance: float | None = None  # the time saved before the latest call that looked for a plan
 
     def explain(self) -> Explanation:
         routes = (
@@ -57,16 +59,33 @@ class Account:
     def run(self, cell: Any, xs: Tensor, state: Any) -> tuple[Tensor, Any]:
         self.calls += 1
         start = time.perf_counter()
+        self._review_latest_call()
         if self.resting:
             self.resting -= 1
-            return self._run_plainly(cell, xs, state, start, None)
-        kind = self._kind_of(cell, xs, state)
+            kind = None if self.resting else self._kind_of(cell, xs, state)
+            return self._run_plainly(cell, xs, state, start, kind)
+        kind, self.balance = self._kind_of(cell, xs, state), self._seconds_saved()
         result = self._run_a_plan(cell, xs, state, start, kind)
         if result is MISS and self._should_compile(kind):
             self._compile(cell, xs, state, kind)
             start = time.perf_counter()
             result = self._run_a_plan(cell, xs, state, start, kind)
         return self._run_plainly(cell, xs, state, start, kind) if result is MISS else result
+
+    def _seconds_saved(self) -> float:
+        return self.budget.eager_seconds - self.budget.taken_seconds
+
+    def _review_latest_call(self) -> None:
+        """Its backward pass is over by now. Rests start short, since a slow call may be only a hiccup."""
+        before, self.balance = self.balance, None
+        if before is None:
+            return
+        if self._seconds_saved() >= before:
+            self.longest_rest = max(self.longest_rest // 2, 1)
+        elif self.budget.overdrawn:
+            needed = self.budget.calls_to_rest(self.budget.eager_seconds / self.calls)
+            self.resting = min(needed, self.longest_rest)
+            self.longest_rest = max(4 * self.resting, 1)
 
     def _kind_of(self, cell: Any, xs: Tensor, state: Any) -> Kind:
         key = (
@@ -89,7 +108,7 @@ class Account:
                 seconds = time.perf_counter() - start
                 self.compiled_seconds += seconds
                 self.plain_streak = 0
-                self._count(len(xs) * plan.forward_seconds, seconds)
+                self.budget.count_calls(xs.shape[0] * plan.forward_seconds, seconds)
                 return result
         return MISS
 
@@ -102,17 +121,14 @@ class Account:
         self.plain_seconds += end - start
         if kind:
             kind.plain_seconds += end - loop_start
-        self._count(end - loop_start, end - start)
+            for plan in kind.plans:
+                plan.note_plain_step((end - loop_start) / xs.shape[0])
+        self.budget.count_calls(end - loop_start, end - start)
         if self.plain_streak == _PLAIN_CALLS_BEFORE_A_NOTICE and not any(
             k.failures for k in self.kinds.values()
         ):
             say_eager(self.name, "compiling for calls like the latest would not yet pay")
         return result
-
-    def _count(self, eager_seconds: float, taken_seconds: float) -> None:
-        self.budget.count_calls(eager_seconds, taken_seconds)
-        if not self.resting and self.budget.overdrawn:
-            self.resting = self.budget.calls_to_rest(eager_seconds)
 
     def _should_compile(self, kind: Kind) -> bool:
         if kind.waiting:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from speedgap.engine.explanation import Explanation
 from speedgap.engine.scan.account import Account, Kind
-from speedgap.engine.scan.plain import first_step, members_of, shapes_of, unrolled
+from speedgap.engine.scan.plain import first_step, holds_only_tensors, members_of, shapes_of, unrolled
 
 # A module of a class that was seen before may be made anew for each call, so it must show that it lasts.
 _CALLS_OF_A_LASTING_MODULE = 3
@@ -50,7 +50,7 @@ class Scan:
         Returns the state's first tensor at every step, stacked, and the last state.
         """
         _validate(cell, xs, state)
-        if not len(xs):
+        if not xs.shape[0]:
             first = members_of(state)[0]
             return first.new_empty(0, *first.shape), state
         if state is None:  # PyTorch's own cells make their first state
@@ -83,8 +83,7 @@ def _validate(cell: Any, xs: Any, state: Any) -> None:
         raise TypeError(f"xs must be one tensor with time first, got a {type(xs).__name__}: use torch.stack")
     if not xs.ndim:
         raise ValueError("xs must have time as its first dimension, but its shape is []")
-    members = members_of(state)
-    if not (state is None and len(xs)) and not (members and all(isinstance(x, Tensor) for x in members)):
+    if not (holds_only_tensors(state) or (state is None and len(xs))):
         raise TypeError(f"state must be a tensor or a tuple of tensors, got {shapes_of(state)}")
 
 

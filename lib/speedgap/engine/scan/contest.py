@@ -95,9 +95,10 @@ class Contest:
         return _Run(results, gradients, forward_seconds, self._clock() - start)
 
     def _verify(self, got: _Run, expected: _Run) -> None:
-        coarsest = max(TOLERANCES.get(dtype_name(dtype), 0) for dtype in self.plan.dtypes)
+        floats = [dtype_name(dtype) for dtype in self.plan.dtypes if dtype.is_floating_point]
+        tolerance = max((TOLERANCES[name] for name in floats), default=0)
         uses_tf32 = self.xs.is_cuda and internals.gpu_precisions()[0] == "tf32"
-        tolerance = coarsest * (TF32_ROUGHNESS if uses_tf32 else _TRIAL_STEPS**0.5)
+        tolerance *= TF32_ROUGHNESS if uses_tf32 else _TRIAL_STEPS**0.5
         largest = max((float(grad.abs().nan_to_num(0, 0, 0).max()) for grad in expected.gradients), default=0)
         check_equal(got.results, expected.results, rtol=tolerance)
         check_equal(got.gradients, expected.gradients, rtol=tolerance, atol=0.01 * tolerance * largest)

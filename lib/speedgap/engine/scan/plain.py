@@ -7,9 +7,19 @@ from torch import Tensor
 
 
 def members_of(state: Any) -> list[Any]:
-    return (
-        [leaf for part in state for leaf in members_of(part)] if isinstance(state, tuple | list) else [state]
-    )
+    if isinstance(state, tuple | list):
+        return [member for part in state for member in members_of(part)]
+    return [state]
+
+
+def holds_only_tensors(state: Any) -> bool:
+    if isinstance(state, Tensor):
+        return True
+    return isinstance(state, tuple | list) and bool(state) and all(map(holds_only_tensors, state))
+
+
+def _sizes(state: Any) -> Any:
+    return state.shape if isinstance(state, Tensor) else list(map(_sizes, state))
 
 
 def shapes_of(state: Any) -> str:
@@ -28,8 +38,7 @@ def first_step(cell: Any, x: Tensor, state: Any) -> Any:
             f"x of shape {shapes_of(x)} (one step of xs, which has time first) and state {shapes_of(state)}"
         )
         raise ValueError(f"the cell does not accept {shapes}: {error}") from error
-    tensors = members_of(new) and all(isinstance(member, Tensor) for member in members_of(new))
-    if not tensors or (state is not None and shapes_of(new) != shapes_of(state)):
+    if not holds_only_tensors(new) or (state is not None and _sizes(new) != _sizes(state)):
         raise ValueError(
             f"the cell must return its new state, shaped like the old: given x of shape {shapes_of(x)} "
             f"and state {shapes_of(state)}, it returned {shapes_of(new)}"

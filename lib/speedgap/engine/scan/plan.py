@@ -57,6 +57,12 @@ class Plan:
         with unobserved():
             return Dependencies(leaves, self.transcript.step(x, rest[: self.members], rest[self.members :]))
 
+    def note_plain_step(self, seconds: float) -> None:
+        """Follow the machine's speed, which may have changed since the contest."""
+        change = min(max(seconds / self.forward_seconds, 0.5), 2) ** 0.5
+        self.forward_seconds *= change
+        self.backward_seconds *= change
+
     def as_tensors(self, given: Sequence[Any]) -> list[Tensor]:
         return [
             x if isinstance(x, Tensor) else torch.tensor(x, dtype=block.dtype, device="cpu")
@@ -99,10 +105,9 @@ class _Scan(torch.autograd.Function):
         if plan.dependencies is None:
             ctx.mark_non_differentiable(*results)
             return tuple(results)
-        ctx.plan, ctx.length = plan, len(xs)
-        ctx.mark_non_differentiable(
-            *(results[n] for n in plan.dependencies.constant_results(needed, len(xs)))
-        )
+        ctx.plan, ctx.length = plan, xs.shape[0]
+        if constant := plan.dependencies.constant_results(needed, ctx.length):
+            ctx.mark_non_differentiable(*(results[n] for n in constant))
         ctx.set_materialize_grads(False)
         # Of a tensor only the strides are kept here: saving it is autograd's job.
         ctx.given = [x.stride() if isinstance(x, Tensor) else x for x in given]

@@ -64,7 +64,7 @@ class CompiledCell:
         self, xs: Tensor, state: Sequence[Tensor], given: Sequence[Any]
     ) -> tuple[Tensor, list[Tensor]] | None:
         """What the backward pass needs, then the outputs and the last state; None if an assumption fails."""
-        length, kept, members = len(xs), self.kept, range(1, 1 + self.members)
+        length, kept, members = xs.shape[0], self.kept, range(1, 1 + self.members)
         tracks = kept.tracks(lease := kept.lease(length), length)
         kept.clear_margins(tracks, length)
         for track, tensor in zip(tracks, (xs, *state), strict=False):

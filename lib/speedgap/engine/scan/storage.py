@@ -31,6 +31,7 @@ class Sequences:
         """Whole-sequence products see each sequence as rows, of at most its `row_widths` elements."""
         self.examples, self.spare = [x.detach() for x in examples], list[np.ndarray]()
         self.steps = [x.nbytes for x in examples]
+        self.latest_offsets: tuple[int, list[int]] = (0, [])
         # Room for a last state, or for the rows that fill up a product's last pass.
         self.margins = [
             max(x.nbytes, ROWS * width * x.itemsize) for x, width in zip(examples, row_widths, strict=True)
@@ -41,7 +42,11 @@ class Sequences:
 
     def offsets(self, length: int) -> list[int]:
         """Where each sequence starts in a lease, and then where the lease ends."""
-        return [0, *itertools.accumulate(size + -size % _SPACING for size in self.sizes(length))]
+        known_for, offsets = self.latest_offsets
+        if length != known_for:
+            offsets = [0, *itertools.accumulate(size + -size % _SPACING for size in self.sizes(length))]
+            self.latest_offsets = length, offsets
+        return offsets
 
     def lease(self, length: int) -> Tensor:
         """Fresh memory would cost a page fault for every 4 KiB, on every call."""
