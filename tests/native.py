@@ -1,10 +1,12 @@
 """Compiles a function of tensors directly, so that many samples can share one program."""
 
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 
-from speedgap.engine.capture.trial import trial
+from speedgap.engine.capture import trial
 from speedgap.engine.compiler.fusion import fuse
 from speedgap.engine.compiler.lowering import Lowerer
 from speedgap.engine.compiler.program import Compiler
@@ -21,7 +23,9 @@ class Native:
             with warnings.catch_warnings(action="ignore"):
                 calls.host.trace.returns = calls.host.publish(function(*given))[1]
 
-        trace = trial(body)
+        # The function runs as it is, without the interpreter that guards a user's step.
+        with mock.patch.object(trial, "no_user_code", nullcontext):
+            trace = trial.trial(body)
         lowered = Lowerer(trace).run()
         handed_over = {id(step.event) for step in lowered.handovers}
         self.lowered = [operation for operation in trace.operations if id(operation) not in handed_over]

@@ -8,6 +8,7 @@ from native import Native
 from torch.nn import functional as F
 
 from speedgap import accelerate
+from speedgap.engine import runtime
 from speedgap.engine.compiler.lowering import Handover, Lowerer
 from speedgap.engine.trace import Unsupported
 
@@ -119,14 +120,11 @@ def test_a_step_stores_only_the_elements_that_it_wrote(monkeypatch):
         lambda x, i: x.scatter_(0, i, 1),
     ],
 )
-def test_writes_at_computed_places_are_refused_on_shared_memory(write):
+def test_writes_at_computed_places_are_left_to_pytorch_once_memory_is_shared(write):
     index = torch.tensor([1])
     native = Native(write, [torch.zeros(3), index])
     assert native(torch.zeros(3), index) is not None
-    for shared in (torch.zeros(3).share_memory_(), torch.from_numpy(torch.zeros(3).numpy())):
-        assert native(shared, index) is None
-        with pytest.raises(Unsupported, match="shared"):
-            Native(write, [shared, index])
+    assert native(torch.zeros(3).share_memory_(), index) is None
 
 
 @pytest.mark.parametrize(
@@ -174,3 +172,11 @@ def test_a_result_does_not_see_later_writes_to_its_operand():
 
     tensors = torch.randn(8, 2, 9), torch.randn(3, 2, 2)
     torch.testing.assert_close(Native(step, tensors)(*tensors), step(*tensors))
+
+
+def test_an_exception_inside_native_code_reaches_its_caller():
+    def interrupted():
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        runtime.builtin([(runtime.SAME_ANSWER, [id(interrupted), id(None)])], interrupted)()

@@ -87,7 +87,7 @@ WITHOUT_OPINFO = "empty empty_like empty_strided lift_fresh_copy _is_all_true _i
 ONLY_ON_A_GPU = "cudnn_batch_norm cudnn_batch_norm_backward"
 # Which of the two these give depends on the order of their arithmetic, or on PyTorch's choice of kernel.
 INFINITY_OR_NAN = {"addcmul", "gelu", "layer_norm", "native_layer_norm", "native_batch_norm", "batch_norm"}
-QUICK = {"add", "pow", "clamp", "int", "elu", "hardtanh", "std", "native_layer_norm", "nll_loss", "scatter"}
+QUICK = {"add", "pow", "int", "elu", "hardtanh", "std", "nll_loss", "scatter"}
 ORDINARY = [opinfo.unchanged, opinfo.non_finite, opinfo.tied, opinfo.constant]
 
 
@@ -149,6 +149,8 @@ def test_samples(name):
     changes = ORDINARY + [opinfo.extreme, opinfo.extreme_without_nans] * (name in ELEMENTWISE)
     if name in CONVOLUTIONS:  # some of PyTorch's kernels multiply the padding by the weights, and some do not
         changes = [opinfo.unchanged, opinfo.tied] + [non_finite_images] * ("transpose" not in name)
+    if name == "std":  # PyTorch's is not always zero for equal values, and its gradient then is noise
+        changes.remove(opinfo.constant)
     used = opinfo.check(cases_of(name), changes, infinity_as_nan=name in INFINITY_OR_NAN)
     assert used >= set(ENTRIES[name].split())
 

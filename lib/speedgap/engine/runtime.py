@@ -46,7 +46,7 @@ _call = ExternalFunction("PyObject_CallNoArgs", int64(int64))
 _dict_pointer = ExternalFunction("_PyObject_GetDictPtr", int64(int64))
 _release = ExternalFunction("Py_DecRef", numba.void(int64))
 _retain = ExternalFunction("Py_IncRef", numba.void(int64))
-_clear_error = ExternalFunction("PyErr_Clear", numba.void())
+_pending_error = ExternalFunction("PyErr_Occurred", int64())
 _WORD_POINTER = ir.IntType(64).as_pointer()
 
 
@@ -77,9 +77,7 @@ def _at(address: int, index: int) -> int:
 
 @numba.njit
 def _answer_is(answer: int, expected: int) -> bool:
-    """Compare and release a new reference."""
-    if answer == 0:
-        _clear_error()
+    """Compare and release a new reference, which is 0 after an exception."""
     _release(answer)
     return answer == expected
 
@@ -218,6 +216,8 @@ def _follow(holder: int, arguments: int, _count: int) -> int:
         elif code == SET_WORD:
             _store(_at(body, 0), _at(body, 1))
         at = body + WORD * _at(at, 1)
+    if not passed and _pending_error():  # it may be a signal handler's, so it must go on to the caller
+        return 0
     answer = _at(plan, _TRUE if passed else _FALSE)
     _retain(answer)
     return answer

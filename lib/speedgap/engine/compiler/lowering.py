@@ -224,16 +224,10 @@ class Lowerer:
         overlap.check_writes(operation, views_in((operation.args, operation.kwargs)))
         if self.lowered.repeated or not overlap.writes_selectively(operation):
             return
+        # The capture refuses shared memory, but a tensor may be shared later.
         for block in (view.block for view in operation.written):
-            if block.origin != "input" or block.on_gpu:
-                continue
-            if overlap.may_be_shared(block.tensor):
-                raise Unsupported(
-                    f"{operation.name} changes memory that may be shared with another process; "
-                    "change it outside the step"
-                )
-            is_shared = self.trace.constant(overlap.may_be_shared)
-            self.lowered.steps.append(f"if {is_shared}({block.name}): raise Miss")
+            if block.origin == "input" and not block.on_gpu:
+                self.lowered.steps.append(f"if {block.name}.is_shared(): raise Miss")
 
     def watch_attention(self, operation: Operation, result: Value) -> None:
         """Attention as plain products spreads NaNs from masked places, which PyTorch's kernel never reads."""

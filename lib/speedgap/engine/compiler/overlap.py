@@ -1,7 +1,6 @@
 """Refuses the writes that a compiled step, which works on copies and stores them last, would get wrong."""
 
 import numpy as np
-import torch
 
 from speedgap.engine.trace import Geometry, Operation, Unsupported, View
 
@@ -46,8 +45,3 @@ def check_writes(operation: Operation, given: list[View]) -> None:
 
 def writes_selectively(operation: Operation) -> bool:
     return operation.name.startswith(_SELECTIVE)
-
-
-def may_be_shared(tensor: torch.Tensor) -> bool:
-    """Whether another process might write to it. Memory that PyTorch only borrows cannot be resized."""
-    return tensor.is_shared() or not tensor.untyped_storage().resizable()
