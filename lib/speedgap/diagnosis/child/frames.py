@@ -6,8 +6,10 @@ import inspect
 import math
 import sys
 import threading
+from collections.abc import Iterable
 from functools import cache
-from itertools import islice
+from itertools import accumulate, chain, islice, repeat, takewhile, tee
+from operator import attrgetter, call, itemgetter
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -19,10 +21,10 @@ _places: dict[tuple[int, int], tuple[Any, Site | str | None]] = {}
 _UNKNOWN = object()
 
 
-def place(frame: FrameType) -> Site | str | None:
+def place(frame: FrameType, instruction: int | None = None) -> Site | str | None:
     """A user's frame as a site, a library's by name, and None for the watcher's own."""
     code = frame.f_code
-    key = id(code), frame.f_lasti
+    key = id(code), frame.f_lasti if instruction is None else instruction
     if key not in _places:
         found: Site | str | None = f"{frame.f_globals.get('__name__')}:{code.co_qualname}"
         if is_user_file(code.co_filename):
@@ -35,17 +37,20 @@ def place(frame: FrameType) -> Site | str | None:
     return _places[key][1]
 
 
-def walk(frame: FrameType | None) -> tuple[Stack, tuple[str, ...], FrameType | None]:
-    """The user's sites, the libraries' functions, and the user's innermost frame."""
+def walk(top: Iterable[FrameType | None]) -> tuple[Stack, tuple[str, ...], FrameType | None]:
+    """From the one frame in `top`: the user's sites, libraries' functions, and the user's innermost frame."""
+    # No bytecode runs while this list is made. Another thread could otherwise move on between two frames,
+    # and an optimizer's frames would be seen under a line of the next forward pass.
+    frames, same = tee(takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr)))  # type: ignore[misc]
+    positions: list[Any] = list(zip(frames, map(attrgetter("f_lasti"), same), strict=True))
     sites, inside, innermost = [], [], None
-    while frame:
-        found = place(frame)
+    for frame, instruction in positions:
+        found = place(frame, instruction)
         if isinstance(found, str):
             inside.append(found)
         elif found:
             sites.append(found)
             innermost = innermost or frame
-        frame = frame.f_back
     return tuple(sites[::-1]), tuple(inside[::-1]), innermost
 
 
@@ -58,14 +63,14 @@ def walk_main_thread() -> tuple[Stack, tuple[str, ...], FrameType | None]:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return walk(sys._current_frames()[threading.main_thread().ident or 0])
+        return walk(map(itemgetter(threading.main_thread().ident or 0), map(call, [sys._current_frames])))
     finally:
         if collecting:
             gc.enable()
 
 
 def user_stack() -> Stack:
-    return walk(sys._getframe(1))[0]
+    return walk([sys._getframe(1)])[0]
 
 
 @cache
