@@ -122,7 +122,8 @@ class Watcher(threading.Thread):
         finally:
             if collecting:
                 gc.enable()
-        if innermost:
+        # The cell's first line is the magic, which is still starting this thread.
+        if innermost and sites[0].line > self.starts[self.history.number] + 1:
             node: Any = frames.node_at(sites[-1])
             callee = frames.callee_of(node, innermost)
             arguments = frames.arguments_of(node, innermost) if callee in self.measured else ("", 0)
