@@ -13,7 +13,7 @@ def _axes(geometry: Geometry) -> list[tuple[int, int]]:
     return [(stride, size) for stride, size in zip(geometry.strides, geometry.shape, strict=True) if size > 1]
 
 
-def _may_repeat_elements(geometry: Geometry) -> bool:
+def may_repeat_elements(geometry: Geometry) -> bool:
     reach = 0
     for stride, size in sorted(_axes(geometry)):
         if stride <= reach:
@@ -36,7 +36,7 @@ def _reads_what_it_wrote(source: Geometry, target: Geometry) -> bool:
 
 def check_writes(operation: Operation, given: list[View]) -> None:
     for target in (view for view in operation.written if view.geometry.numel):
-        if _may_repeat_elements(target.geometry) or _may_repeat_elements(target.block.geometry):
+        if may_repeat_elements(target.geometry) or may_repeat_elements(target.block.geometry):
             raise Unsupported(f"{operation.name} writes to a tensor whose elements overlap; clone it first")
         sources = (view.geometry for view in given if view.block is target.block)
         if any(_reads_what_it_wrote(source, target.geometry) for source in sources):
