@@ -12,7 +12,7 @@ _TIME, _NUMBER = r"([\d.,]+ [mµn]?s)", r"([\d.,]+)"
 # Each way in which a sentence gives a ratio, and where in it the ratio, the subject's time and the other are.
 _SENTENCES = {
     rf"from {_TIME} to {_TIME}, (?:roughly )?{_NUMBER} times (faster|slower)": (2, 3, 1, 0),
-    rf"{_NUMBER} times (faster|slower)[^()]*\({_TIME} against {_TIME}\)": (0, 1, 2, 3),
+    rf"{_NUMBER} times (faster|slower)(?: than [^()]*)? \({_TIME} against {_TIME}\)": (0, 1, 2, 3),
     rf"\({_TIME}\) is (?:roughly )?{_NUMBER} times (faster|slower) than [^()]*\({_TIME}\)": (1, 2, 0, 3),
 }
 

@@ -55,7 +55,8 @@ def draw_ladder(ladder: Comparison, title: str) -> Axes:
     reach = 1.15 * max(on_scale, default=1.0)
     for row, timing in enumerate(ladder.timings):
         above = {"textcoords": "offset points", "va": "bottom"}
-        axes.annotate(timing.name, (0, row), (3, 7), **above)  # type: ignore[arg-type]
+        name = timing.name + " (off the scale)" * bool(timing.samples and timing.median > reach)
+        axes.annotate(name, (0, row), (3, 7), **above)  # type: ignore[arg-type]
         axes.annotate(_label(ladder, timing), (reach, row), (0, 7), ha="right", weight="bold", **above)  # type: ignore[arg-type]
         if not timing.samples:
             continue
@@ -67,7 +68,9 @@ def draw_ladder(ladder: Comparison, title: str) -> Axes:
         markers = {"marker": ">" if timing.median > reach else "o", "s": 11, "linewidth": 0}
         seaborn.scatterplot(x=within, y=rows, color=colour, ax=axes, **markers)
     axes.set(xlim=(0, reach), ylim=(len(ladder.timings) - 0.65, -0.8), yticks=[])
-    axes.set_xlabel("Each dot is a sample, and each bar their median. Shorter is faster.", fontsize=9.5)
+    axes.set_xlabel(
+        "Dots are samples, and bars their medians. × is the speed-up over the first.", fontsize=9.5
+    )
     axes.xaxis.set_major_locator(MaxNLocator(5))
     label_times(axes.xaxis)
     return axes
