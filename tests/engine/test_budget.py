@@ -49,7 +49,7 @@ class World:
         def prepare():
             self.now += COMPILING
 
-        facts = {"seconds_spent": COMPILING, "price": COMPILING, "contenders": [replay], "trace": Trace()}
+        facts = {"seconds_spent": COMPILING, "price": COMPILING, "has_compiled": True, "trace": Trace()}
         return types.SimpleNamespace(prepare=prepare, decide=decide, **facts)
 
     def run(self, calls):

@@ -1,6 +1,7 @@
 """Builds the compiled candidates for one call, checks them against it, and picks the fastest."""
 
 import ctypes
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -71,7 +72,7 @@ class Contest:
         self.started, self.loaded = started, time.perf_counter()
         self.contenders: list[_Contender] = []
         self.trace = Trace()
-        self.seconds_spent, self.lines_of_code = 0.0, 0
+        self.seconds_spent, self.lines_of_code, self.has_compiled = 0.0, 0, False
 
     @property
     def price(self) -> float:
@@ -111,6 +112,7 @@ class Contest:
                 "left_to_pytorch": tuple({e.name: 0 for e in handed if isinstance(e, Operation)}),
             }
             self.contenders.append(_Contender(name, linker.link(), linker.arena, facts, chains))
+            self.has_compiled = True
         signals.deliver()
         self.before = Checkpoint(trace.places.values())
         for contender in self.contenders:
@@ -135,8 +137,11 @@ class Contest:
             best = None
         rows = [Candidate(EAGER, min(eager_times), "slower" if best else "chosen")]
         rows += [Candidate(c.name, c.seconds, _verdict(c, best, right)) for c in self.contenders]
-        self.seconds_spent = time.perf_counter() - started
         facts = (best or self.contenders[0]).facts
+        # The losers' machine code has finalizers, in which a later signal's exception would be lost.
+        self.contenders = right = []
+        gc.collect()
+        self.seconds_spent = time.perf_counter() - started
         attempt = Attempt(call, best.name if best else EAGER, tuple(rows), self.seconds_spent, **facts)
         if not best:
             return None, attempt

@@ -189,7 +189,7 @@ class Dispatcher:
 
     def _note(self, attempt: Attempt, kind: Kind, contest: Any) -> None:
         self.attempts = [*self.attempts[1 - _MOST_ATTEMPTS_KEPT :], attempt]
-        compiled = bool(contest and contest.contenders)
+        compiled = bool(contest and contest.has_compiled)
         self.budget.count_attempt(attempt.seconds_spent, compiled=compiled, price=contest and contest.price)
         kind.is_disputed = attempt.is_disputed and self.rechecks < _MOST_RECHECKS
         if kind.is_disputed:

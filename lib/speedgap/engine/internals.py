@@ -88,9 +88,9 @@ def is_ordinary_access(method: Any) -> bool:
     return bool(slot) and find(method.__objclass__, slot) == find(object, slot)
 
 
-def saved_tensor_hooks() -> Any:
-    """Those of an enclosing `saved_tensors_hooks`, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+def saved_tensor_hooks_reader() -> Callable[[], Any]:
+    """It gives the hooks of an enclosing `saved_tensors_hooks`, or None."""
+    return partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -107,7 +107,7 @@ def class_namespace(cls: type) -> dict[str, Any]:
 def layout() -> Layout:
     try:
         with torch.inference_mode(False), torch.device("cpu"):
-            ambient_readers(), global_hook_slots(), dict_pointer_address(_probe), saved_tensor_hooks()
+            ambient_readers(), global_hook_slots(), dict_pointer_address(_probe), saved_tensor_hooks_reader()
             return _probe()
     except (AttributeError, StopIteration, LookupError) as error:
         raise Unsupported(

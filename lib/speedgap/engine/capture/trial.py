@@ -77,7 +77,7 @@ def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tra
     if trace.on_gpu and ("_safe_softmax", "native_dropout") in steps:
         trace = trial(body, stock_attention=True)
     if trace.differentiates:
-        if internals.saved_tensor_hooks():
+        if (reader := internals.saved_tensor_hooks_reader())():
             raise Unsupported("hooks for saved tensors are on; remove them for the fast path")
-        trace.assumptions.ambient.append((internals.saved_tensor_hooks, None))
+        trace.assumptions.ambient.append((reader, None))
     return trace
