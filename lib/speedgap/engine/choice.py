@@ -1,7 +1,6 @@
 """Builds the compiled candidates for one call, checks them against it, and picks the fastest."""
 
 import ctypes
-import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -138,9 +137,9 @@ class Contest:
         rows = [Candidate(EAGER, min(eager_times), "slower" if best else "chosen")]
         rows += [Candidate(c.name, c.seconds, _verdict(c, best, right)) for c in self.contenders]
         facts = (best or self.contenders[0]).facts
-        # The losers' machine code has finalizers, in which a later signal's exception would be lost.
-        self.contenders = right = []
-        gc.collect()
+        # Machine code has a finalizer. Run later by the collector, it could swallow a signal's exception.
+        for loser in (contender for contender in self.contenders if contender is not best):
+            del loser.arena.program
         self.seconds_spent = time.perf_counter() - started
         attempt = Attempt(call, best.name if best else EAGER, tuple(rows), self.seconds_spent, **facts)
         if not best:

@@ -7,7 +7,8 @@ something makes `accelerate` run eagerly and say so.
 import ctypes
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -52,6 +53,12 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SCHEDULER_MARK, SCHEDULER_FLAG, SCHEDULER_CHILDREN = "_wrapped_by_lr_sched", "_opt_called", "_schedulers"
 READS_A_SCALAR = "_local_scalar_dense"
 
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_suspend_tracing, _resume_tracing = (
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((name, ctypes.pythonapi))
+    for name in ("PyThreadState_EnterTracing", "PyThreadState_LeaveTracing")
+)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -91,6 +98,17 @@ def is_ordinary_access(method: Any) -> bool:
 def saved_tensor_hooks_reader() -> Callable[[], Any]:
     """It gives the hooks of an enclosing `saved_tensors_hooks`, or None."""
     return partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Suspends this thread's trace function, far more cheaply than `sys.settrace` does."""
+    state = _thread_state()
+    _suspend_tracing(state)
+    try:
+        yield
+    finally:
+        _resume_tracing(state)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

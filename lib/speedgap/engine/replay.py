@@ -226,22 +226,7 @@ class Linker:
             number = f"{self.name(self.tensor(buffer))}.item()" if buffer.on_gpu else self.cell(buffer)
             return [f"{event.name} = {number}"]
 
-        def spell(value: Any) -> str:
-            if isinstance(value, list | tuple):
-                return f"[{', '.join(map(spell, value))}]"
-            if not isinstance(value, View):
-                return self.name(value)
-            if value in handover.needs:
-                copy: Value = handover.needs[value]
-                strides = value.geometry.strides if value.geometry.dense else copy.strides
-                return self.name(self.tensor(copy.buffer).as_strided(copy.shape, strides))
-            holder, geometry = handover.passes[value], value.geometry
-            name = holder.name or self.name(holder.tensor)
-            tensor = f"{name}.detach()" if holder.requires_grad else name
-            if geometry == holder.geometry:
-                return tensor
-            return geometry.view_of(tensor, name)
-
+        spell = functools.partial(self.argument, handover)
         target = event.target
         if event.grad_enabled != torch.is_grad_enabled() and "rnn" in target.__name__:
             target = (torch.enable_grad if event.grad_enabled else torch.no_grad)()(target.__call__)
@@ -255,3 +240,20 @@ class Linker:
             if view in handover.gives:
                 lines.append(f"{handover.gives[view].name} = outputs{f'[{index}]' if several else ''}")
         return lines
+
+    def argument(self, handover: Handover, value: Any) -> str:
+        """An expression for an argument of one of PyTorch's kernels."""
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(self.argument(handover, item) for item in value)}]"
+        if not isinstance(value, View):
+            return self.name(value)
+        if value in handover.needs:
+            copy: Value = handover.needs[value]
+            strides = value.geometry.strides if value.geometry.dense else copy.strides
+            return self.name(self.tensor(copy.buffer).as_strided(copy.shape, strides))
+        holder, geometry = handover.passes[value], value.geometry
+        name = holder.name or self.name(holder.tensor)
+        tensor = f"{name}.detach()" if holder.requires_grad else name
+        if geometry == holder.geometry:
+            return tensor
+        return geometry.view_of(tensor, name)

@@ -58,12 +58,12 @@ def _is_generated(frame: types.FrameType) -> bool:
 
 class _Sentry:
     def __init__(self) -> None:
-        self.excused = 0  # frames on the stack that may run anything
+        self.excused = 0  # imports under way
 
     def on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
         code = frame.f_code
-        if code.co_name in ("_find_and_load", "updatecache") and _is_library_file(code.co_filename):
-            # Imports, and reading source, may go through any installed hook.
+        if code.co_name == "_find_and_load" and _is_library_file(code.co_filename):
+            # An import may go through any installed hook.
             self.excused, frame.f_trace_lines = self.excused + 1, False
             return self.on_return
         if not (_is_library_file(code.co_filename) or self.excused or _is_generated(frame)):

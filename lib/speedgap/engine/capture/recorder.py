@@ -155,7 +155,11 @@ class Recorder(internals.DispatchMode):
         return number
 
     def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # Most of a trial's time goes here, where no code of the user's can be reached.
+        with internals.untraced():
+            return self._dispatch(target, args, kwargs or {})
+
+    def _dispatch(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.state == "paused":
             return target(*args, **kwargs)
         if self.state == "forbidden":
@@ -180,8 +184,8 @@ class Recorder(internals.DispatchMode):
         self.operations += 1
         if self.operations > _MOST_OPERATIONS:
             raise Unsupported(f"it takes more than {_MOST_OPERATIONS:,} operations; accelerate a part of it")
-        given = [leaf for leaf in internals.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        viewed_args, viewed_kwargs = internals.tree_map_only(torch.Tensor, self.view, (args, kwargs))
+        given = [leaf for leaf in _flat([*args, *kwargs.values()]) if isinstance(leaf, torch.Tensor)]
+        viewed_args, viewed_kwargs = self._viewed(args), {key: self._viewed(x) for key, x in kwargs.items()}
         if name == internals.READS_A_SCALAR:
             if args[0].dtype != torch.bool:
                 raise Unsupported("PyTorch reads a number out of a tensor here; pass a Python number instead")
@@ -201,7 +205,7 @@ class Recorder(internals.DispatchMode):
         result = target(*args, **kwargs)
         if written != tuple(map(self.view, changed)):
             raise Unsupported(f"{name} resizes its output")
-        outputs = [leaf for leaf in internals.tree_leaves(result) if leaf is not None]
+        outputs = [leaf for leaf in _flat([result]) if leaf is not None]
         if not all(isinstance(leaf, torch.Tensor) for leaf in outputs):
             raise Unsupported(f"{name} turns a tensor's contents into a Python value")
         only_views = (
@@ -215,13 +219,18 @@ class Recorder(internals.DispatchMode):
                     raise Unsupported(f"{name} returns its input's memory without declaring it")
                 self._new_block(output, "computed")
         if not only_views:
-            viewed = internals.tree_map_only(torch.Tensor, self.view, result)
+            viewed = self._viewed(result)
             self.trace.events.append(
                 Operation(
                     target, viewed_args, viewed_kwargs, viewed, written, torch.is_grad_enabled(), generator
                 )
             )
         return result
+
+    def _viewed(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(self._viewed, value))
+        return self.view(value) if isinstance(value, torch.Tensor) else value
 
     def _refuse_new_history(self, name: str, changed: list[torch.Tensor], given: list[torch.Tensor]) -> None:
         """A trial could not take an input's new `grad_fn` back, nor a replay give it one."""
@@ -251,6 +260,11 @@ class Recorder(internals.DispatchMode):
             self.will_change(("contents", block), places.contents(block.tensor))
 
 
+def _flat(values: Any) -> list[Any]:
+    """An operation's arguments nest only in lists and tuples, and pytree is far slower."""
+    return [leaf for x in values for leaf in (_flat(x) if isinstance(x, list | tuple) else [x])]
+
+
 def _generator_of(target: Any, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]) -> Any:
     if torch.Tag.nondeterministic_seeded not in target.tags:
         return None
@@ -268,7 +282,7 @@ def _changed_arguments(target: Any, name: str, args: Any, kwargs: dict[str, Any]
     names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
     if name in _UPDATE_STATISTICS and values.get("training", True):
         names += ["running_mean", "running_var"]
-    return [leaf for leaf in internals.tree_leaves([values.get(key) for key in names]) if leaf is not None]
+    return [leaf for leaf in _flat([values.get(key) for key in names]) if leaf is not None]
 
 
 def _check_static_shape(target: Any, name: str, args: Any, given: list[torch.Tensor]) -> None:

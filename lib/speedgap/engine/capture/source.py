@@ -6,12 +6,15 @@ import ast
 import linecache
 import sys
 import types
+import weakref
 from functools import lru_cache
 
 from speedgap.code_objects import essence, nested
+from speedgap.engine import internals
 from speedgap.engine.trace import Unsupported
 
 Definition = ast.FunctionDef | ast.Lambda
+_definitions: weakref.WeakKeyDictionary[types.CodeType, Definition] = weakref.WeakKeyDictionary()
 
 
 @lru_cache(maxsize=64)
@@ -24,6 +27,14 @@ def _parsed(text: str, flags: int) -> tuple[ast.Module, list[types.CodeType]]:
 
 
 def definition(function: types.FunctionType) -> Definition:
+    code = function.__code__
+    if code not in _definitions:
+        with internals.untraced():
+            _definitions[code] = _find(function)
+    return _definitions[code]
+
+
+def _find(function: types.FunctionType) -> Definition:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text and code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
