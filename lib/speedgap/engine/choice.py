@@ -139,6 +139,7 @@ class Contest:
         facts = (best or self.contenders[0]).facts
         # Machine code has a finalizer. Run later by the collector, it could swallow a signal's exception.
         for loser in (contender for contender in self.contenders if contender is not best):
+            loser.replay.__globals__.clear()
             del loser.arena.program
         self.seconds_spent = time.perf_counter() - started
         attempt = Attempt(call, best.name if best else EAGER, tuple(rows), self.seconds_spent, **facts)

@@ -88,6 +88,15 @@ class Route:
     name: str
     calls: int
     seconds: float  # in all
+    eager_seconds: float | None = None  # what compiled calls would have taken otherwise
+
+    def summary(self) -> str:
+        if not self.calls:
+            return f"0 {self.name}"
+        eagerly = (
+            f", against {duration(self.eager_seconds / self.calls)} eagerly" if self.eager_seconds else ""
+        )
+        return f"{self.calls:,} {self.name} ({duration(self.seconds / self.calls)} each{eagerly})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,15 +117,15 @@ class Explanation(ShownAsTable):
         notes = [attempt.summary() for attempt in self.attempts] or [
             "Nothing is compiled until three calls have been alike."
         ]
-        return Table(("Call", "Candidate", "Best time", "Verdict"), rows, [*notes, *self._use()])
+        return Table(
+            ("Call", "Candidate", "Best time", "Verdict"),
+            rows,
+            [*notes, *self._use()],
+            caption=f"The ways of running {self.name} that were tried",
+        )
 
     def _use(self) -> list[str]:
-        ways = [
-            f"{route.calls:,} {route.name}"
-            + (f" ({duration(route.seconds / route.calls)} each)" if route.calls else "")
-            for route in self.routes or [Route("eagerly", self.eager_calls, 0)]
-        ]
-        notes = [f"Calls of {self.name} so far: {'; '.join(ways)}."]
+        notes = [f"Calls of {self.name} so far: {'; '.join(route.summary() for route in self.routes)}."]
         if self.seconds_saved is not None and self.attempts:
             outcome = "saved" if self.seconds_saved >= 0 else "lost"
             notes.append(f"With compiling counted, it has {outcome} {duration(abs(self.seconds_saved))}.")

@@ -120,4 +120,9 @@ class Path:
         return eager, taken
 
     def route(self) -> Route:
-        return Route(f"on the path compiled at call {self.made_at:,}", self.calls, self.total_seconds)
+        return Route(
+            f"on the path compiled at call {self.made_at:,}",
+            self.calls,
+            self.total_seconds,
+            self.total_seconds + self.saved_seconds,
+        )

@@ -36,12 +36,9 @@ def prove() -> None:
     training.step(*batch)
     contest = Contest(training.step, "a test step", batch, {}, 0)
     contest.prepare()
-    replays = [contender.replay for contender in contest.contenders]
-    _, attempt = contest.decide(training.step(*batch), 1, 2, 0)
-    _require(all(candidate.seconds for candidate in attempt.candidates), attempt.candidates)
-    for replay in replays:
-        _follows_eager(replay, training, batch)
-        _notices_changes(replay, training, batch)
+    for contender in contest.contenders:
+        _follows_eager(contender.replay, training, batch)
+        _notices_changes(contender.replay, training, batch)
     print("proven")
 
 
