@@ -86,6 +86,13 @@ def startup_rows():
                 yield limit_row(name, "", duration(seconds), f"{limit} s", seconds <= limit)
 
 
+def changing_rows():
+    for program in ("varying_lengths", "hidden_shapes"):
+        excess = isolated("excess_over_eager", program)
+        name = f"A whole run with {program.replace('_', ' ')}, less its first compilation"
+        yield limit_row(name, "", f"{significant(excess)}× eager's time", "1.1×", excess <= 1.1)
+
+
 def memory_rows():
     eager, steady, choosing = (
         isolated("autoencoder_memory", mode) for mode in ("eager", "steady", "choosing")
@@ -151,7 +158,13 @@ def main(words):
         return not words or any(word.lower() in name.lower() for word in words)
 
     rows = target_rows([target for target in TARGETS if chosen(target.name)], "cpu")
-    for name, more in {"start-up": startup_rows, "memory": memory_rows, "interfaces": interface_rows}.items():
+    others = {
+        "start-up": startup_rows,
+        "changing": changing_rows,
+        "memory": memory_rows,
+        "interfaces": interface_rows,
+    }
+    for name, more in others.items():
         rows += more() if chosen(name) else ()
     missed = bool(rows) and report(HEADER, rows, None if words else "cpu")
     targets = [target for target in GPU_TARGETS if chosen(target.name)]

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import statistics
 import sys
 import time
 import timeit
@@ -11,7 +12,7 @@ import psutil
 import torch
 
 import speedgap
-from benchmarks import posts
+from benchmarks import changing, posts
 from speedgap.questions import lstm
 
 
@@ -23,6 +24,22 @@ def seconds_to_start(step):
     for _ in range(5):
         call()
     return time.perf_counter() - start
+
+
+def excess_over_eager(program):
+    """A whole program's time without its first compilation, as a multiple of its eager time."""
+    run, made = getattr(changing, program), []
+
+    def accelerating(step):
+        made.append(speedgap.accelerate(step))
+        return made[-1]
+
+    def seconds(wrap):
+        total = timeit.timeit(lambda: run(wrap), "gc.enable()", number=1)
+        return total - (made.pop().explain().attempts[0].seconds_spent if made else 0)
+
+    turns = [(seconds(posts.unchanged), seconds(accelerating)) for _ in range(5)]
+    return statistics.median(ours / eager for eager, ours in turns)
 
 
 def peak_growth(warm_up, call, calls):
