@@ -1,3 +1,4 @@
+from collections import namedtuple
 from functools import partial
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from twins import everything_in, run_twins
 
@@ -346,6 +348,7 @@ def test_inputs_may_be_overwritten_before_the_backward_pass(create_graph):
     assert check_equal(gradients(scan), gradients(plain_loop), steps=6)
 
 
+@pytest.mark.only_on("cpu")  # a GPU has no compiled gradient of an embedding
 def test_whole_numbers_as_inputs_and_state():
     gru, _, h = problem(GruCell)
     table, tokens = nn.Embedding(7, 5).double(), torch.randint(7, (6, 3))
@@ -386,3 +389,57 @@ def test_scan_inside_an_accelerated_step():
         return [step(torch.randn_like(xs)) for _ in range(6)], everything_in(cell)
 
     run_twins(program)
+
+
+def test_gradients_of_gradients_through_swapped_weights():
+    """The inner step of meta-learning. The module has its own weights back before any backward pass."""
+
+    class Network(nn.Module):
+        def __init__(self, loop):
+            super().__init__()
+            self.loop, (self.cell, self.xs, self.h) = loop, problem(nn.GRUCell)
+
+        def forward(self):
+            return self.loop(self.cell, self.xs, self.h)[0].sin().sum()
+
+    def gradients(loop):
+        network = Network(loop)
+        weights = {name: weight * 0.9 for name, weight in network.named_parameters()}
+        loss = torch.func.functional_call(network, weights)
+        assert loop is plain_loop or scan.explain(network.cell).accelerated, scan.explain(network.cell)
+        return second_order(loss, list(network.parameters()))
+
+    assert check_equal(gradients(scan), gradients(plain_loop), steps=6)
+
+
+Pair = namedtuple("Pair", "h memory")
+
+
+def attending(x, state, keys):
+    seen = F.scaled_dot_product_attention(state.h[:, None], keys, keys)[:, 0]
+    return Pair((x + seen + state.memory[..., 0]).tanh(), keys.mT)
+
+
+def with_constants(x, state, keys):
+    ramp = torch.tensor([1.0, 2.0, 3.0, 4.0]).to(x) + torch.arange(4) + torch.ones_like(x).data
+    return Pair(
+        (x * ramp + state.h + state.memory.mean(-1)).sin(), state.memory * torch.tensor(0.5) + keys.mT
+    )
+
+
+def shifting(x, state, keys):
+    memory = state.memory.clone()
+    memory[..., 1:], memory[..., 0] = state.memory[..., :-1], x
+    return Pair((memory @ keys).amax(1).tanh() + state.h.detach(), memory)
+
+
+@pytest.mark.parametrize("step", [attending, with_constants, shifting])
+def test_less_usual_cells_to_the_second_order(step):
+    _, xs, h = problem(GruCell, inputs=4)
+    keys = torch.randn(3, 5, 4, dtype=torch.float64, requires_grad=True)
+    cell, state = partial(step, keys=keys), Pair(h, torch.randn(3, 4, 5, dtype=torch.float64))
+    assert_same(cell, xs, state, extra=[keys])
+    got, expected = (
+        second_order(loop(cell, xs, state)[0].sin().sum(), [xs, keys]) for loop in (scan, plain_loop)
+    )
+    assert check_equal(got, expected, steps=6) and type(scan(cell, xs, state)[1]) is Pair
