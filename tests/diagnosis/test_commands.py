@@ -70,7 +70,7 @@ def test_finalizers_never_run_in_the_sampler_while_it_walks(write):
     script = write(
         "litter.py",
         """
-        import gc, sys, threading
+        import gc, sys, threading, time
 
         class Cycle:
             def __init__(self):
@@ -84,6 +84,9 @@ def test_finalizers_never_run_in_the_sampler_while_it_walks(write):
             return descend(depth - 1) if depth else [Cycle() for _ in range(9)]
 
         main = threading.get_ident()
+        (sampler,) = (thread for thread in threading.enumerate() if hasattr(thread, "samples"))
+        while not sampler.samples:
+            time.sleep(0.01)
         gc.set_threshold(20)
         for _ in range(100_000):
             descend(40)
@@ -133,6 +136,14 @@ def test_a_script_that_cannot_run_is_explained(write, monkeypatch, text, words):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(CannotDiagnose, match=words):
         diagnose(Program.load(write("a.py", text), timeout=1 if "hang" in words else 20), seconds=0.3)
+
+
+def test_slow_imports_are_no_hang(write):
+    for number in range(15):
+        write(f"part{number}.py", "import time; time.sleep(0.2)")
+    script = write("a.py", "import " + ", ".join(f"part{number}" for number in range(15)))
+    with launcher(print) as runs:
+        assert runs.run(Program.load(script, timeout=2).plan("trial")).failure is None
 
 
 def test_bad_input(command):

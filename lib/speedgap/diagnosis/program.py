@@ -167,10 +167,6 @@ class Program:
     def plan(self, task: Any, edits: Sequence[Edit] = (), **options: Any) -> Plan:
         sources = {self.script: self.source(self.script).text} | self.edited(edits)
         history = notebook.cell_starts(sources[self.script])[-1] if self.live else 0
-        statements = self.source(self.script).tree.body if self.state else []
-        done = frozenset(
-            ast.dump(node) for node in statements if not isinstance(node, ast.Import | ast.ImportFrom)
-        )
         return Plan(
             self.script,
             self.arguments,
@@ -181,7 +177,6 @@ class Program:
             lazy_annotations=any("__future__ import annotations" in text for _, text in self.cells),
             history=history,
             state=self.state,
-            done=done,
             **options,
         )
 

@@ -165,5 +165,4 @@ class Plan:
     module: str = ""  # the script's name, if it runs as with `python -m`
     lazy_annotations: bool = False
     history: int = 0  # lines of the script that only rebuild a notebook's state
-    state: bytes = b""  # or else that state, pickled
-    done: frozenset[str] = frozenset()  # and the dumped statements for which it stands
+    state: bytes = b""  # that state, pickled

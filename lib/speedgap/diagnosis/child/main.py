@@ -40,6 +40,7 @@ from speedgap.diagnosis.shell import Shell
 _BEAT_SECONDS = 0.25
 # A script that keeps a core busy may just be preparing its data, so it is given this much longer.
 _BUSY_PATIENCE = 3
+_BUSY_SHARE = 0.1  # of a core, which may be all that a crowded machine gives it
 
 
 class Runner:
@@ -76,14 +77,18 @@ class Runner:
                     os.killpg(0, signal.SIGKILL)
                 keeper.sendall(pickle.dumps(_current_site()))
             self.task.on_beat()
-            if (passes := sum(loop.passes for loop in loops.loops)) != progress:
-                progress, since, used = passes, time.monotonic(), None
+            # On a slow disk, importing a framework can take longer than the timeout.
+            if (done := (sum(loop.passes for loop in loops.loops), len(sys.modules))) != progress:
+                progress, since, used = done, time.monotonic(), None
             waited = time.monotonic() - since
             if used is None and waited > self.plan.timeout / 2:
                 used = _processor_seconds()
             spinning = any(loop.hot and loop.open and not loop.length for loop in loops.loops)
             overdue = used is not None and waited > self.plan.timeout and not spinning
-            busy = overdue and _processor_seconds() - (used or 0) > (waited - self.plan.timeout / 2) / 4
+            busy = (
+                overdue
+                and _processor_seconds() - (used or 0) > (waited - self.plan.timeout / 2) * _BUSY_SHARE
+            )
             if waited > self.plan.timeout * (_BUSY_PATIENCE if busy else 1):
                 self.stop_here("hang", f"no loop advanced for {waited:.0f} s")
 
