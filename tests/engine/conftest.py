@@ -1,12 +1,10 @@
 import math
-from collections import OrderedDict
 
 import pytest
 import simulator
 import torch
 from torch.utils._device import device_decorator
 
-from speedgap import scan
 from speedgap.engine import budget, choice
 from speedgap.engine.capture import confinement
 
@@ -45,7 +43,6 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def device(request, monkeypatch):
     """Where the test's tensors are made. On a GPU eager PyTorch is held to full precision."""
-    monkeypatch.setattr(scan, "_kinds", OrderedDict())
     if request.param == "simulated":
         simulator.install(monkeypatch)
     if request.param != "cuda":

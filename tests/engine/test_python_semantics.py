@@ -467,6 +467,12 @@ def array_read_after_its_tensor_is_written():
 
 
 @refused
+def expanded_tensor_that_is_changed():
+    rows = torch.zeros(4).expand(2, 4)
+    return lambda x: rows.fill_(2) + x, lambda value: None
+
+
+@refused
 def array_given_for_a_result():
     array, out = np.ones(4), np.zeros(4)
 

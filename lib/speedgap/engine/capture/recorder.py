@@ -9,6 +9,7 @@ import torch
 
 from speedgap.engine import internals, places
 from speedgap.engine.capture.sharing import is_shared_between_processes
+from speedgap.engine.compiler.overlap import may_repeat_elements
 from speedgap.engine.trace import (
     ALIGNMENT,
     Block,
@@ -253,6 +254,8 @@ class Recorder(internals.DispatchMode):
         if block.origin == "input" and ("contents", block) not in self.trace.places:
             if is_shared_between_processes(block.tensor):
                 raise Unsupported("it changes a tensor that other processes can see; change a clone of it")
+            if may_repeat_elements(block.geometry):
+                raise Unsupported("it changes an expanded tensor; change a clone of it")
             block.exclusive = True
             self.changed_bytes += block.tensor.nbytes
             if self.changed_bytes > _MOST_CHANGED_BYTES:
