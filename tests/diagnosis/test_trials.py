@@ -19,10 +19,12 @@ SCRIPT = """
 
     def main():
         start, log, total = time.time(), open("log.csv", "w"), 0.0
+        begun = start
         for step in range(1000):
             total += 0.5
             time.sleep(0.01)
-            print(step, total, round(time.time() - start, 2), "file", sep=",", file=log)
+            times = round(time.time() - start, 2), int(time.time() - begun)
+            print(step, total, *times, "file", sep=",", file=log)
             logging.warning("step %d %s", step, "logged")
         warnings.warn("slow")
         kept = "local"
@@ -45,6 +47,7 @@ def test_everything_that_a_script_produces_is_checked(write):
     changes = {
         ("time.sleep(0.01)", "pass"): "",
         ('warnings.warn("slow")', "print('speedgap: main runs eagerly', file=sys.stderr)"): "",
+        ("begun = start", "begun = start - 3"): "",  # as if it had spent that long compiling
         ('"file"', '"other"'): "a written .csv file",
         ('"logged"', '"other"'): "the logged output",
         ('"local"', "None"): "`kept`",

@@ -161,7 +161,7 @@ class Plan:
     marker: int = 0  # which of them paces the snapshots
     cut: int | None = None  # the passes of that loop after which the loops are left
     checked: bool = True  # whether a trial's results are wanted, or only its time
-    slow_clock: bool = False  # the script's clocks run at half speed, which shows what depends on them
+    clock_rate: float = 1.0  # of the script's clocks; another rate shows what depends on them
     module: str = ""  # the script's name, if it runs as with `python -m`
     lazy_annotations: bool = False
     history: int = 0  # lines of the script that only rebuild a notebook's state

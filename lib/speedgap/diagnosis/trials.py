@@ -4,6 +4,8 @@ import re
 import time
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from speedgap.diagnosis.evidence import Evidence
 from speedgap.diagnosis.launch import Launcher
@@ -11,7 +13,7 @@ from speedgap.diagnosis.records import END, Observation, Plan
 from speedgap.diagnosis.results import Fix
 from speedgap.diagnosis.source import Edit, Rewrite
 from speedgap.diagnosis.steps import planned_passes, steady_seconds
-from speedgap.diagnosis.verification import Verdict, verify
+from speedgap.diagnosis.verification import Verdict, course_of, verify
 from speedgap.timing.statistics import Ratio, paired_ratio
 
 # Runs up to this long are tried whole, and longer ones for about `_CUT_SECONDS`.
@@ -19,6 +21,7 @@ _WHOLE_SECONDS, _CUT_SECONDS = 8.0, 4.0
 _FEWEST_ROUNDS, _MOST_ROUNDS, _FEWEST_MARKED = 3, 9, 12
 _WORTHWHILE = 1.05
 _BRIEF_PASSES = 2
+_SLOW_CLOCK, _FAST_CLOCK = 0.5, 1000.0
 COMBINED = "combined"
 
 
@@ -63,7 +66,7 @@ class Trials:
         sites = (loop.site for loop in self.seen.pace.chain)
         return tuple((site.file, self.program.source(site.file).moved(site.line, edits)) for site in sites)
 
-    def _plan(self, edits: Sequence[Edit], cut: int | None, **options: bool) -> Plan:
+    def _plan(self, edits: Sequence[Edit], cut: int | None, **options: Any) -> Plan:
         return self.program.plan(
             "trial", edits, loops=self._moved(edits), marker=self.marker, cut=cut, **options
         )
@@ -74,7 +77,8 @@ class Trials:
         )
         second_original = entrant is self.original and len(entrant.runs) == 1
         checked, started = not entrant.runs or second_original, time.monotonic()
-        plan = self._plan(entrant.rewrite.edits, self.cut, checked=checked, slow_clock=second_original)
+        rate = _SLOW_CLOCK if second_original else 1.0
+        plan = self._plan(entrant.rewrite.edits, self.cut, checked=checked, clock_rate=rate)
         limit = 2 * self.original.wall_seconds + 15 if entrant.cause and self.original.runs else None
         run = self.launcher.run(plan, limit)
         entrant.wall_seconds = time.monotonic() - started
@@ -143,21 +147,37 @@ class Trials:
             return
         first, second = self.original.runs
         verdict = verify(entrant.runs[0], first, second, rewrite, self.seen.pace.steps)
+        differs = verdict.difference is not None and not verdict.same and not rewrite.changes_results
+        if differs and self._hurried:
+            verdict = verify(entrant.runs[0], first, self._hurried, rewrite, self.seen.pace.steps)
         if verdict.drifted and not rewrite.changes_results:
             verdict = self._fault_in_brief(rewrite) or verdict
         entrant.verdict = verdict
         if verdict.difference is None or not (verdict.same or rewrite.changes_results):
             entrant.lost, entrant.wrong = verdict.detail, verdict.difference is not None
 
+    @cached_property
+    def _hurried(self) -> Observation | None:
+        """The original with racing clocks, which move even a count of whole seconds that was still 0.
+
+        It is of no use if the clock steers the script.
+        """
+        if not self.seen.code.says(r"(time|perf_counter|monotonic|process_time)(_ns)?"):
+            return None
+        run = self.launcher.run(self._plan((), self.cut, clock_rate=_FAST_CLOCK))
+        return run if course_of(run) == course_of(self.original.runs[0]) else None
+
     def _fault_in_brief(self, rewrite: Rewrite) -> Verdict | None:
         """Grown rounding would hide a fault in the code after the loop. After a few passes there is none."""
+        rate = _FAST_CLOCK if self._hurried else _SLOW_CLOCK
         self._brief_originals = self._brief_originals or [
-            self.launcher.run(self._plan((), _BRIEF_PASSES, slow_clock=slow)) for slow in (False, True)
+            self.launcher.run(self._plan((), _BRIEF_PASSES, clock_rate=each)) for each in (1.0, rate)
         ]
         first, second = self._brief_originals
         if END not in first.snapshots:
             return None
-        verdict = verify(self.launcher.run(self._plan(rewrite.edits, _BRIEF_PASSES)), first, second, rewrite)
+        run = self.launcher.run(self._plan(rewrite.edits, _BRIEF_PASSES))
+        verdict = verify(run, first, second, rewrite)
         return None if verdict.same else verdict
 
     def _screen(self, entrant: Entrant) -> None:

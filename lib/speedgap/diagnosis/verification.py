@@ -116,6 +116,15 @@ def _wrong_update(ours: Snapshot, theirs: Snapshot, start: Snapshot) -> str:
     return ""
 
 
+def course_of(run: Observation) -> object:
+    """How many steps, files and lines the run made. If the clock steers a script, these change with it."""
+    taken = run.snapshots.values()
+    written = (leaf for each in taken for file in each.files.values() for leaf in file.values())
+    texts = [*(each.logged for each in taken), *(leaf for leaf in written if isinstance(leaf, str))]
+    lines = [run.printed.count(b"\n"), *(text.count("\n") for text in texts)]
+    return [(each.steps, len(each.files)) for each in taken], lines
+
+
 def _steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
@@ -136,6 +145,8 @@ def _listed(names: list[str]) -> str:
 
 def _caveats(errors: list[_Error], rewrite: Rewrite) -> str:
     varying = list(dict.fromkeys(error.subject for error in errors if error.size is None))
+    compared = {error.subject for error in errors if error.size is not None}
+    varying = [f"part of {subject}" if subject in compared else subject for subject in varying]
     said = [f"left out, as different on every run: {_listed(varying)}"] if varying else []
     if rewrite.drops:
         names = _listed([f"`{name}`" for name in rewrite.drops])

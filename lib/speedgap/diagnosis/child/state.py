@@ -42,23 +42,24 @@ def _is_the_users(frame: FrameType) -> bool:
     return is_user_file(frame.f_code.co_filename)
 
 
-class _SlowClock:
+class _Clock:
     """Unlike a function, and like the clock that it replaces, it does not become a method in a class."""
 
-    def __init__(self, clock: Callable[[], Any]) -> None:
-        self.clock, self.start, self.__name__ = clock, clock(), clock.__name__
+    def __init__(self, clock: Callable[[], Any], rate: float) -> None:
+        self.clock, self.rate, self.start, self.__name__ = clock, rate, clock(), clock.__name__
 
     def __call__(self) -> Any:
         now = self.clock()
         caller = sys._getframe().f_back
-        return type(now)((self.start + now) / 2) if caller and _is_the_users(caller) else now
+        changed = self.start + type(now)((now - self.start) * self.rate)
+        return changed if caller and _is_the_users(caller) else now
 
 
-def slow_the_clocks() -> None:
+def set_clock_rate(rate: float) -> None:
     """For the user's own code. Whatever then changes is a time, even one too coarse to vary by itself."""
     for name in ("time", "perf_counter", "monotonic", "process_time"):
         for unit in ("", "_ns"):
-            setattr(time, name + unit, _SlowClock(getattr(time, name + unit)))
+            setattr(time, name + unit, _Clock(getattr(time, name + unit), rate))
 
 
 class _Tee:

@@ -15,7 +15,7 @@ from speedgap.diagnosis.child.clock import clock
 from speedgap.diagnosis.child.imports import when_imported
 from speedgap.diagnosis.child.inspection import Inspector
 from speedgap.diagnosis.child.sampler import Sampler
-from speedgap.diagnosis.child.state import Witness, slow_the_clocks
+from speedgap.diagnosis.child.state import Witness, set_clock_rate
 from speedgap.diagnosis.records import END, Event, Failure, Loop, Observation, Op, Plan, Site, Snapshot
 from speedgap.diagnosis.steps import (
     BACKWARD,
@@ -193,8 +193,8 @@ class Trial(Task):
         super().__init__(*args)
         self.next_snapshot = 1
         self.witness = Witness(self.script)
-        if self.plan.slow_clock:
-            slow_the_clocks()
+        if self.plan.clock_rate != 1:
+            set_clock_rate(self.plan.clock_rate)
 
     def counts(self, loop: Site) -> bool:
         return loop.place in self.plan.loops
