@@ -41,7 +41,8 @@ def walk(top: Iterable[FrameType | None]) -> tuple[Stack, tuple[str, ...], Frame
     """From the one frame in `top`: the user's sites, libraries' functions, and the user's innermost frame."""
     # No bytecode runs while this list is made. Another thread could otherwise move on between two frames,
     # and an optimizer's frames would be seen under a line of the next forward pass.
-    frames, same = tee(takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr)))  # type: ignore[misc]
+    path: Any = chain(top, repeat("f_back"))
+    frames, same = tee(takewhile(bool, accumulate(path, getattr)))
     positions: list[Any] = list(zip(frames, map(attrgetter("f_lasti"), same), strict=True))
     sites, inside, innermost = [], [], None
     for frame, instruction in positions:
