@@ -214,3 +214,29 @@ def random_program(seed, dtype):
         return [result.detach().clone() for result in (values[-1], *gradients)]
 
     return step, (x.requires_grad_(), y.mT.requires_grad_(), memory)
+
+
+def random_image_program(seed, dtype):
+    """The same on a convolution's result, which is stored in blocks, with sizes that often coincide."""
+    chooser = random.Random(seed)
+    torch.manual_seed(seed)
+    batch = chooser.choice([8, 9, 34, 64])
+    channels, size = (chooser.choice([2, 3, min(batch, 9)]) for _ in "cs")
+
+    def step(x, weight):
+        chooser, image = random.Random(seed), F.conv2d(x, weight / 4, padding=1)
+        per_image = image.mean((1, 2, 3), keepdim=True)
+        values = [
+            per_image,
+            image.sum(0) / batch,
+            image.sum(chooser.choice([1, 2, -1])),
+            image * per_image,
+            image,
+        ]
+        for _ in range(3):
+            values.append(_line(chooser.choice(values[2:]), chooser.choice(values), chooser))
+        loss = sum(value.sin().mean() for value in values)
+        return [result.detach().clone() for result in (values[-1], *torch.autograd.grad(loss, [x, weight]))]
+
+    shapes = (batch, 2, size, size), (channels, 2, 3, 3)
+    return step, [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]

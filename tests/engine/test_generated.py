@@ -10,7 +10,7 @@ import opinfo
 import pytest
 import torch
 from native import Native, like
-from random_programs import RandomCell, random_program
+from random_programs import RandomCell, random_image_program, random_program
 from torch.nn import functional as F
 
 from speedgap.engine.compiler import machine_code
@@ -69,6 +69,11 @@ def with_gradients(function):
 
 def test_tensor_programs(seed, dtype):
     assert assert_native(*random_program(seed, dtype), seed)
+
+
+@pytest.mark.slow
+def test_programs_on_images(seed, dtype):
+    assert "convolution" in assert_native(*random_image_program(seed, dtype), seed)
 
 
 def test_products(seed, dtype):
