@@ -18,7 +18,7 @@ from speedgap.files import write_atomically
 
 # System, processor family, Python and torch.
 KNOWN_TO_WORK = {("Linux", "x86_64", "cpython 3.11", release) for release in ("2.11", "2.13", "2.14")}
-KNOWN_TO_WORK |= {("Linux", "x86_64", "cpython 3.13", "2.14")}
+KNOWN_TO_WORK |= {("Linux", "x86_64", f"cpython {python}", "2.14") for python in ("3.13", "3.14")}
 PROOF = "from speedgap.engine.proof import prove; prove()"
 _PROOF_SECONDS = 300
 

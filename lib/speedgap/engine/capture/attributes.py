@@ -21,7 +21,8 @@ from speedgap.engine.places import ABSENT
 from speedgap.engine.trace import Unsupported
 
 CONTAINERS = (tuple, list, dict, set, frozenset, deque, slice)
-_BUILT_IN_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(namedtuple("_", "a").a))  # type: ignore[attr-defined]
+_NAMED_TUPLE_FIELD = type(vars(namedtuple("Named", "field"))["field"])
+_BUILT_IN_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType, _NAMED_TUPLE_FIELD)
 
 
 @dataclass
@@ -88,9 +89,8 @@ class Attributes:
 
     def _on_class(self, cls: type, name: str) -> Any:
         heap, metaclass = self.heap, type(cls)
-        if name in ("__name__", "__qualname__") or (
-            isinstance(cls, enum.EnumType) and name in cls.__members__
-        ):
+        is_member = isinstance(cls, enum.EnumType) and name in cls.__members__
+        if is_member or name in ("__name__", "__qualname__"):
             return self.host.pin(getattr(cls, name))
         if heap.on_class(metaclass, "__getattribute__") is not type.__getattribute__:
             raise Unsupported(f"{metaclass.__name__} defines __getattribute__")
@@ -99,9 +99,9 @@ class Attributes:
             return self.bound(member, None, cls)
         if isinstance(shared, _BUILT_IN_FIELDS):
             return self._ask(cls, name)
-        return (
-            self.special(cls, "__getattr__", name) if shared is ABSENT else self.bound(shared, cls, metaclass)
-        )
+        if shared is ABSENT:
+            return self.special(cls, "__getattr__", name)
+        return self.bound(shared, cls, metaclass)
 
     def _on_instance(self, holder: Any, cls: type, name: str) -> Any:
         heap = self.heap
@@ -126,14 +126,11 @@ class Attributes:
             return self.bound(member, holder, cls)
         if (value := self._field(holder, name)) is not ABSENT:
             return value
-        has_own = (
-            isinstance(holder, Varying)
-            and cls.__dictoffset__
-            and not builtin
-            and (in_python or hasattr(cls, "__getattr__"))
-        )
-        if has_own and (value := heap.dict_item(self.host.look_into(vars, holder), name)) is not ABSENT:
-            return value
+        # A record's field may hide a method, or keep `__getattr__` from being asked.
+        if isinstance(holder, Varying) and not builtin and (in_python or hasattr(cls, "__getattr__")):
+            fields = self.host.look_into(vars, holder) if cls.__dictoffset__ else None
+            if fields is not None and (value := heap.dict_item(fields, name)) is not ABSENT:
+                return value
         fallback = heap.on_class(cls, "__getattr__") if member is ABSENT else ABSENT
         if isinstance(holder, Varying) and not in_python and fallback is ABSENT:
             return self._ask(holder, name)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import types
 import weakref
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 from speedgap.engine import internals, places
-from speedgap.engine.capture import optimizers, schedulers
+from speedgap.engine.capture import builtin_methods, optimizers, printing, pure_calls, schedulers
 from speedgap.engine.capture.attributes import Method
 from speedgap.engine.capture.builtin_calls import BuiltinCalls, among
 from speedgap.engine.capture.confinement import is_library_code
@@ -45,8 +44,6 @@ _MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, torch.from_numpy, torch
 _TYPED_MAKERS = (torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.BoolTensor, torch.IntTensor)
 _LISTINGS = ("parameters", "buffers", "modules", "children")
 _MODULE_LISTINGS = [getattr(nn.Module, prefix + name) for name in _LISTINGS for prefix in ("", "named_")]
-_LOGGERS = [getattr(logging.Logger, level) for level in ("debug", "info", "warning", "error", "log")]
-_ROOT_LOGGERS = (logging.debug, logging.info, logging.warning, logging.error)
 
 
 class Calls(Objects):
@@ -70,12 +67,12 @@ class Calls(Objects):
         if isinstance(function, Method):
             if isinstance(function.receiver, torch.Tensor):
                 return self.tensor_method(function.name, [function.receiver, *args], kwargs)
-            return self.builtins.method(function.receiver, function.name, args, kwargs)
+            return builtin_methods.call(self, function, args, kwargs)
+        if pure_calls.is_draw(function):
+            return pure_calls.draw(self.host, function, args, kwargs)
         if isinstance(function, types.MethodType):
             parts: Any = function.__func__, function.__self__
             inner, receiver = self.host.pin(parts) if self.is_outside(function) else parts
-            if (result := self.builtins.draw(function, args, kwargs)) is not ABSENT:
-                return result
             return self.call(inner, [receiver, *args], kwargs)
         if type(function) is functools.partial:
             parts = function.func, function.args, function.keywords
@@ -119,8 +116,8 @@ class Calls(Objects):
             return optimizers.zero_gradients(self, list(weights), *args[1:], **kwargs)
         if among(function, (torch.autograd.backward, torch.autograd.grad)):
             return self.tensors.differentiate(function, *self.inert_or_refuse(args, kwargs, "autograd"))
-        if among(function, _LOGGERS, _ROOT_LOGGERS):
-            return self.builtins.defer(function, args, kwargs)
+        if among(function, printing.LOGGING):
+            return printing.defer(self, function, args, kwargs)
         if among(function, _QUERIES, _QUERIES_TOO):
             return function(*args)
         if (result := self.training_call(function, args, kwargs)) is not ABSENT:
