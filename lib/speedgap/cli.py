@@ -36,6 +36,13 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
+def _project(root: Path) -> Any:
+    from speedgap.report.reproduce import Project
+    from speedgap.scaffold import project_root
+
+    return Project(project_root(root), typer.echo)
+
+
 def _finish(failures: dict[str, str], index: Path) -> None:
     for name, reason in failures.items():
         typer.echo(f"FAILED {name}: {reason}", err=True)
@@ -219,9 +226,8 @@ def reproduce(
 ) -> None:
     """Run the notebooks, then rebuild figures/, reports/ and the README's table."""
     from speedgap.report.execution import NotebookFailed, parse_parameters
-    from speedgap.report.reproduce import Project
 
-    project = Project(root, typer.echo)
+    project = _project(root)
     with _reported("Earlier figures and reports are as they were.", NotebookFailed):
         failures = project.reproduce(notebook, parse_parameters(shlex.split(params)))
     _finish(failures, project.reports / "index.html")
@@ -230,9 +236,8 @@ def reproduce(
 @app.command()
 def redraw(root: Root = Path()) -> None:
     """Rebuild the figures, the index and the README's table from the stored records, measuring nothing."""
-    from speedgap.report.reproduce import Project
 
-    project = Project(root, typer.echo)
+    project = _project(root)
     _finish(project.redraw(), project.reports / "index.html")
 
 
@@ -246,11 +251,10 @@ def pack(
     """Time the notebooks' variants without Jupyter, and pack the records into one archive."""
     from speedgap.report.archive import pack_records
     from speedgap.report.execution import NotebookFailed, parse_parameters
-    from speedgap.report.reproduce import Project
 
     with _reported("", NotebookFailed):
         parameters = parse_parameters(shlex.split(params))
-        failures = pack_records(Project(root, typer.echo), notebook, parameters, archive)
+        failures = pack_records(_project(root), notebook, parameters, archive)
     raise typer.Exit(1 if failures else 0)
 
 
@@ -258,9 +262,8 @@ def pack(
 def unpack(archive: Path, root: Root = Path()) -> None:
     """Store an archive's records under figures/, and rebuild the figures, pages and README table."""
     from speedgap.report.archive import unpack_records
-    from speedgap.report.reproduce import Project
 
-    project = Project(root, typer.echo)
+    project = _project(root)
     with _reported():
         failures = unpack_records(project, archive)
     _finish(failures, project.reports / "index.html")

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedgap.engine import signals
 from speedgap.engine.trace import Unsupported, engine_module
+from speedgap.interrupts import uninterrupted
 
 
 def as_tensors(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -19,7 +19,7 @@ def with_tensors(replay: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def needs_tensors(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a trial fails on these arrays, and gets past that point with tensors."""
-    with signals.held():
+    with uninterrupted():
         with_arrays = _obstacle(function, args, kwargs)
         if not (with_arrays and isinstance(with_arrays.__cause__, TypeError | AttributeError)):
             return False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from speedgap.checks.equality import Mismatch
-from speedgap.engine import internals, platforms, signals
+from speedgap.engine import internals, platforms
 from speedgap.engine.arena import Arena
 from speedgap.engine.capture.trial import capture
 from speedgap.engine.compiler import stock_kernels
@@ -23,6 +23,7 @@ from speedgap.engine.places import Checkpoint
 from speedgap.engine.replay import Linker, Replay
 from speedgap.engine.trace import MISS, Operation, Trace, Unsupported, engine_module
 from speedgap.engine.verification import verify
+from speedgap.interrupts import deliver_signals
 
 # A compiled path must beat eager by more than the noise in these short timings.
 _WORTH_SWITCHING = 0.92
@@ -88,7 +89,7 @@ class Contest:
         longest = max((kernel.cycles(compiler.target.lanes) for kernel in compiler.kernels), default=0)
         chained = [n for n in counts if longest < _LONGEST_CHAINED_CYCLES and 1 < n <= MOST_CHAINS]
         for threads, chains in [(n, False) for n in counts] + [(n, True) for n in chained]:
-            signals.deliver()
+            deliver_signals()
             name = f"compiled, {threads} thread{'s' * (threads > 1)}{' in chains' * chains}"
             program = compiler.program(threads, chains=chains)
             yield name, Linker(self.trace, lowered, program), program.kernels, chains
@@ -112,7 +113,7 @@ class Contest:
             }
             self.contenders.append(_Contender(name, linker.link(), linker.arena, facts, chains))
             self.has_compiled = True
-        signals.deliver()
+        deliver_signals()
         self.before = Checkpoint(trace.places.values())
         for contender in self.contenders:
             try:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from speedgap.engine import arrays, notices, signals, threads
+from speedgap.engine import arrays, notices, threads
 from speedgap.engine.budget import Budget
 from speedgap.engine.explanation import Attempt, Explanation, Route, failed_attempt
 from speedgap.engine.paths import Kind, Kinds, Path
 from speedgap.engine.trace import MISS, MOST_PATHS, Unsupported, engine_module
+from speedgap.interrupts import uninterrupted
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -149,7 +150,7 @@ class Dispatcher:
         """Candidates for this call, or None. Neither leaves a trace in the user's program."""
         started, contest = time.perf_counter(), None
         kind.restart(self.calls)
-        with signals.held():
+        with uninterrupted():
             try:
                 if kind.quickest > _LONGEST_CALL_SECONDS:
                     limit = f"{_LONGEST_CALL_SECONDS:.0f} s"
@@ -167,7 +168,7 @@ class Dispatcher:
         except BaseException:
             self.budget.count_attempt(contest.seconds_spent, compiled=True, price=contest.price)
             raise
-        with signals.held():
+        with uninterrupted():
             started = time.perf_counter() - contest.seconds_spent
             try:
                 winner, attempt = contest.decide(result, kind.quickest, self.calls, started)

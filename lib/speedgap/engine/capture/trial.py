@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from speedgap.engine import internals, platforms, signals, threads
+from speedgap.engine import internals, platforms, threads
 from speedgap.engine.capture.calls import Calls
 from speedgap.engine.capture.confinement import no_user_code, no_warnings
 from speedgap.engine.notices import users_line
 from speedgap.engine.trace import Trace, Unsupported
+from speedgap.interrupts import uninterrupted
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -25,7 +26,7 @@ def trial(body: Callable[[Calls], object], stock_attention: bool = False) -> Tra
     internals.layout()
     calls = Calls()
     calls.tensors.expands_attention = not stock_attention
-    with threads.TRIALS, signals.held():
+    with threads.TRIALS, uninterrupted():
         try:
             with no_warnings(), unobserved(), no_user_code():
                 _follow(calls, body)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speedgap.engine import signals
 from speedgap.engine.budget import Budget
 from speedgap.engine.explanation import EAGER, Attempt, Explanation, Route, failed_attempt
 from speedgap.engine.notices import say_eager
 from speedgap.engine.scan.plain import members_of, plain_loop
 from speedgap.engine.trace import MISS, MOST_PATHS, Unsupported, engine_module
+from speedgap.interrupts import uninterrupted
 
 # Plans keep their cells and working memory alive, so only the most recently used kinds have any.
 _MOST_KINDS_COMPILED = 16
@@ -139,7 +139,7 @@ class Account:
         )
 
     def _compile(self, cell: Any, xs: Tensor, state: Any, kind: Kind) -> None:
-        with signals.held():
+        with uninterrupted():
             started = time.perf_counter()
             try:
                 if any(type(x) not in (Tensor, torch.nn.Parameter) for x in (xs, *members_of(state))):
