@@ -111,3 +111,7 @@ def test_a_rewrite_keeps_the_results(name, write, git_apply):
     edits = passed.rewrite.edits
     git_apply(seen.program.patch(edits))
     assert all(Path(path).read_text() == text for path, text in seen.program.edited(edits).items())
+
+
+def test_a_copy_is_counted_once():
+    assert "5,120,000 elements" in CAUSES["host-copy"].detect(replay("recopied")).evidence

@@ -28,7 +28,9 @@ def detect(seen: Evidence) -> Suspect | None:
         # A copy first waits for queued kernels, which is no loss. Inspection timed it on an idle device.
         cost = seen.op_share([op for op in copies if op.stack[-1] in sites(samples)])
     site = sites(samples)[0]
-    elements = seen.per_step(op.calls * math.prod(op.output) for op in copies if op.stack[-1] == site)
+    # One call may show as several operations on the same elements.
+    sizes = [op.calls * math.prod(op.output) for op in copies if op.stack[-1] == site]
+    elements = seen.per_step([max(sizes, default=0)])
     evidence = f"Each step copies {f'{elements:,.0f} elements' if elements else 'a tensor'} here."
     return Suspect(site, cost, evidence, _rewrites(seen, sites(samples)), samples)
 

@@ -178,7 +178,10 @@ def _use(loader: Any) -> Any:
     size = getattr(loader.batch_sampler, "batch_size", None)
     collator = getattr(loader.collate_fn, "__name__", "")
     plain = collator == "default_collate" and not (loader.num_workers or loader.pin_memory)
-    return ("used", id(loader), size, collator, type(loader.dataset).__name__, plain) if size else None
+    dataset = loader.dataset
+    while type(dataset).__name__ == "Subset":  # which passes a list of indices on
+        dataset = dataset.dataset
+    return ("used", id(loader), size, collator, type(dataset).__name__, plain) if size else None
 
 
 CAUSE = Cause(
