@@ -79,7 +79,6 @@ def assert_usable(page, answer, folder):
     assert all(link[1:] in anchors if link[0] == "#" else (folder.parent / link).exists() for link in links)
     assert len(page.select("nav a")) == len(page.select("h2")) > 3
     assert all(x["src"].startswith("data:") and len(x["alt"]) > 60 for x in page.select("[src]"))
-    assert all(table.find_parent("figure").figcaption for table in page.select("table"))
     headings = {
         re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in re.findall("(?m)^#+ (.*)", answer.lower())
     }
@@ -88,6 +87,7 @@ def assert_usable(page, answer, folder):
 
 
 def assert_readable(page):
+    assert all(table.find_parent("figure").figcaption for table in page.select("table"))
     assert not page.select("pre code.language-text, .hl-text"), "something was printed"
     for code in page.select("pre"):
         code.decompose()
