@@ -5,6 +5,7 @@ import sys
 import time
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -182,3 +183,19 @@ def test_a_bad_archive_stores_nothing(first_run, tmp_path, spoil, cause):
     spoil(archive)
     result = speedgap(tmp_path, "unpack", str(archive))
     assert result.exit_code == 2 and cause in result.output and not (tmp_path / "figures").exists()
+
+
+@pytest.mark.slow
+def test_a_notebook_from_the_released_template_runs_without_a_product_or_a_marked_fix(tmp_path):
+    source = (Path(__file__).parent / "released/mine.ipynb").read_text(encoding="utf-8")
+    for old, new in (
+        ("torch.nn.Linear(width, width), ", ""),
+        (r"Variant(batched).on(\"original\")", "batched"),
+    ):
+        assert old in source
+        source = source.replace(old, new)
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "notebooks/mine.ipynb").write_text(source, encoding="utf-8")
+    assert speedgap(tmp_path, "reproduce", "--params", "seconds=0.01").exit_code == 0
+    (path,) = tmp_path.glob(f"reports/custom/*/mine/{FILE_NAME}")
+    assert load_record(path).ladders["ladder"]["batched"].status == "verified"

@@ -242,7 +242,7 @@ class Study:
 
     def _compare(self, variants: Mapping[str, Entry], **options: Any) -> Comparison:
         options = {"check": True, "seed": self.seed, "seconds": self.seconds} | options
-        if "headline" in options:  # it may name a framework that this run left out
+        if isinstance(options.get("headline"), list):  # it may name a framework that this run left out
             options["headline"] = [pair for pair in options["headline"] if variants.keys() >= set(pair)]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BusyMachineWarning)  # its table and figure say so
