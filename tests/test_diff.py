@@ -110,6 +110,7 @@ def test_what_cannot_be_compared_gets_one_line(diff, content, message):
     assert result.exit_code == 2 and message in result.stderr and result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_two_diagnoses_of_a_script(diff, tmp_path):
     script, answer = tmp_path / "train.py", tmp_path / "answer.json"
     script.write_text("import torch\nx = torch.ones(200, 200)\nfor _ in range(500):\n    x @ x\n")

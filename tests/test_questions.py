@@ -20,6 +20,7 @@ def test_the_models_have_the_posts_sizes():
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(5, 20), st.integers(5, 20), st.sampled_from([1, 2]))
 def test_padding_matches_tensorflow_at_any_image_size(height, width, stride):
