@@ -73,7 +73,7 @@ def differentiated(function, *shapes, dtype=torch.float32):
     return program
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("function", POINTWISE + STRUCTURED)
 def test_operation(function, dtype):
     run_twins(differentiated(function, (37, 21), (37, 21), dtype=dtype), atol=0)
@@ -82,13 +82,13 @@ def test_operation(function, dtype):
 @pytest.mark.parametrize(
     ("device", "target"),
     [
-        ("cpu", None),
-        *(pytest.param("cpu", target, marks=pytest.mark.slow) for target in ((8, 16), (4, 16))),
-        pytest.param("simulated", None, marks=[pytest.mark.simulated, pytest.mark.slow]),
+        *(("cpu", target) for target in (None, (8, 16), (4, 16))),
+        pytest.param("simulated", None, marks=pytest.mark.simulated),
         pytest.param("cuda", None, marks=pytest.mark.gpu),
     ],
     indirect=["device"],
 )
+@pytest.mark.slow
 @pytest.mark.only_on()
 @settings(max_examples=25)
 @given(

@@ -100,6 +100,7 @@ def test_any_sizes_and_lengths(kind, batch, inputs, hidden, lengths):
         assert_same(cell, torch.randn(batch, length, inputs).double().requires_grad_().transpose(0, 1), state)
 
 
+@pytest.mark.slow
 def test_weights_large_enough_to_be_packed():
     cell, xs, state = problem(Cell, 14, (19,), 170, 150)
     assert_same(cell, xs, state)
