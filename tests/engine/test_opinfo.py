@@ -204,7 +204,7 @@ def test_no_input_that_pytorch_refuses_is_compiled():
                 case.forward(case.arguments)
             except Exception:
                 refused += 1
-                with pytest.raises((Unsupported, RuntimeError)):
+                with pytest.raises(Unsupported):
                     Native(lambda *tensors, case=case: case.forward(tensors), case.arguments)
     assert refused > 100
 

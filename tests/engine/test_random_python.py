@@ -200,6 +200,6 @@ def test_a_few_programs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12, int(os.environ.get("SPEEDGAP_TEST_PROGRAMS", 100))))
+@pytest.mark.parametrize("seed", range(12, 12 + int(os.environ.get("SPEEDGAP_SEEDS", "90"))))
 def test_many_programs(seed):
     check(seed)

@@ -51,8 +51,12 @@ def sequence(items: MutableSequence[Any]) -> Place:
 
 
 def contents(tensor: torch.Tensor) -> Place:
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+
     def put(saved: tuple[torch.Tensor, int]) -> None:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if tensor.shape != geometry[0]:  # an `out=` argument was resized
+                tensor.as_strided_(*geometry)
             tensor.copy_(saved[0])
         internals.set_version(tensor, saved[1])
 

@@ -22,6 +22,11 @@ class Unsupported(Exception):
     progress = 0  # how many calls and statements the trial got through
 
 
+def flat(value: Any) -> list[Any]:
+    """An operation's arguments or results as one list, far more quickly than pytree would give it."""
+    return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]
+
+
 def engine_module(name: str) -> Any:
     """Most of the engine loads on first use, where a PyTorch without its private parts only means eager."""
     try:

@@ -11,7 +11,7 @@ import torch
 from speedgap.checks.equality import TOLERANCES, Mismatch, check_equal
 from speedgap.engine.capture.values import is_record
 from speedgap.engine.places import Checkpoint
-from speedgap.engine.trace import Trace, View
+from speedgap.engine.trace import Trace, flat
 from speedgap.frameworks import dtype_name
 
 # A gradient this far below the largest is rounding noise, which Adam turns into full-sized steps.
@@ -50,8 +50,7 @@ def verify(replayed: tuple[Any, Checkpoint], real: tuple[Any, Checkpoint], trace
 
 def _coarsest_rounding(trace: Trace) -> float:
     """A float64 result that was computed from float32 values is only as exact as they are."""
-    results = (x.outputs if isinstance(x.outputs, tuple | list) else [x.outputs] for x in trace.operations)
-    blocks = [view.block for views in results for view in views if isinstance(view, View)]
+    blocks = [view.block for view in flat([x.outputs for x in trace.operations]) if view]
     # An optimizer counts its steps in a float32 tensor without dimensions, exactly.
     rounded = [block for block in blocks if block.origin == "computed" or block.geometry.shape]
     return max((TOLERANCES.get(dtype_name(block.dtype), 0.0) for block in rounded), default=0.0)

@@ -21,6 +21,7 @@ from speedgap.engine.trace import (
     Trace,
     Unsupported,
     View,
+    flat,
 )
 
 _DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
@@ -185,7 +186,7 @@ class Recorder(internals.DispatchMode):
         self.operations += 1
         if self.operations > _MOST_OPERATIONS:
             raise Unsupported(f"it takes more than {_MOST_OPERATIONS:,} operations; accelerate a part of it")
-        given = [leaf for leaf in _flat([*args, *kwargs.values()]) if isinstance(leaf, torch.Tensor)]
+        given = [leaf for leaf in flat([*args, *kwargs.values()]) if isinstance(leaf, torch.Tensor)]
         viewed_args, viewed_kwargs = self._viewed(args), {key: self._viewed(x) for key, x in kwargs.items()}
         if name == internals.READS_A_SCALAR:
             if args[0].dtype != torch.bool:
@@ -206,7 +207,7 @@ class Recorder(internals.DispatchMode):
         result = target(*args, **kwargs)
         if written != tuple(map(self.view, changed)):
             raise Unsupported(f"{name} resizes its output")
-        outputs = [leaf for leaf in _flat([result]) if leaf is not None]
+        outputs = [leaf for leaf in flat(result) if leaf is not None]
         if not all(isinstance(leaf, torch.Tensor) for leaf in outputs):
             raise Unsupported(f"{name} turns a tensor's contents into a Python value")
         only_views = (
@@ -263,11 +264,6 @@ class Recorder(internals.DispatchMode):
             self.will_change(("contents", block), places.contents(block.tensor))
 
 
-def _flat(values: Any) -> list[Any]:
-    """An operation's arguments nest only in lists and tuples, and pytree is far slower."""
-    return [leaf for x in values for leaf in (_flat(x) if isinstance(x, list | tuple) else [x])]
-
-
 def _generator_of(target: Any, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]) -> Any:
     if torch.Tag.nondeterministic_seeded not in target.tags:
         return None
@@ -285,7 +281,7 @@ def _changed_arguments(target: Any, name: str, args: Any, kwargs: dict[str, Any]
     names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
     if name in _UPDATE_STATISTICS and values.get("training", True):
         names += ["running_mean", "running_var"]
-    return [leaf for leaf in _flat([values.get(key) for key in names]) if leaf is not None]
+    return [leaf for leaf in flat([values.get(key) for key in names]) if leaf is not None]
 
 
 def _check_static_shape(target: Any, name: str, args: Any, given: list[torch.Tensor]) -> None:

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,6 +37,7 @@ from speedgap.engine.trace import (
     Trace,
     Unsupported,
     View,
+    flat,
 )
 
 # On a GPU a block of images aims at twice this many, which is four for each thread of a warp.
@@ -191,7 +192,7 @@ class Lowerer:
         self.graph.copy(value, self.over(content.value.buffer, geometry))
 
     def operation(self, operation: Operation) -> None:
-        outputs = list(_flat(operation.outputs)) or list(operation.written)
+        outputs = flat(operation.outputs) or list(operation.written)
         targets = outputs + [view for view in operation.written if view not in outputs]
         if not any(view.geometry.numel for view in views_in(targets)) and not views_in(operation.args):
             return
@@ -210,7 +211,7 @@ class Lowerer:
             self.graph.native = first.geometry.shape, first.geometry.strides
             self.graph.wants_native = first.block in self.wants_native or first.block.origin == "input"
             result = Result(self.graph, first.geometry.shape, first.block.dtype, blocked)
-            values = list(_flat(self.translate(operation, result, args, kwargs)))
+            values = flat(self.translate(operation, result, args, kwargs))
         except Declined:
             del self.graph.failures[marks:]
             self.hand_over(operation)
@@ -386,14 +387,6 @@ def _require_inside(view: View) -> None:
     whole = view.block.geometry
     if not whole.dense and view.geometry.numel and not lies_within(view.geometry, whole):
         raise Unsupported("it changes a tensor, and views memory between its elements")
-
-
-def _flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _flat(item)
-    else:
-        yield value
 
 
 def _precision(dtype: torch.dtype) -> float:
