@@ -65,7 +65,7 @@ def test_everything_that_a_script_produces_is_checked(write):
     assert entrants[0].verdict.steps == 8 and "first 8 steps of 1,000" in entrants[0].verdict.detail
 
 
-def contest(seconds, printed=b"1", failure=None, whole=True, assumes=""):
+def contest(seconds, printed=b"1", failure=None, whole=True, assumes="", busy=False):
     """The original takes a second, and the patched script `seconds`."""
     seen = replay("tidy")
 
@@ -84,7 +84,11 @@ def contest(seconds, printed=b"1", failure=None, whole=True, assumes=""):
     trials.whole = whole
     rewrites = [Rewrite(each.title, each.edits, assumes=assumes) for each in suspect.rewrites]
     winners = trials.contest({finding.cause: rewrites}, float("inf"))
-    return [trials.fix(winner) for winner in winners], after_trials(finding, suspect, trials), trials.entrants
+    return (
+        [trials.fix(winner) for winner in winners],
+        after_trials(finding, suspect, trials, busy),
+        trials.entrants,
+    )
 
 
 def test_a_fix_that_wins_says_how_many_steps_were_checked():
@@ -95,6 +99,7 @@ def test_a_fix_that_wins_says_how_many_steps_were_checked():
 
 def test_a_finding_goes_when_its_fix_gains_nothing():
     assert contest(1.0)[:2] == ([], None)
+    assert contest(1.0, busy=True)[1], "a busy machine refutes nothing"
 
 
 @pytest.mark.parametrize("fault", [{"printed": b"2"}, {"failure": Failure("crash", "OSError: no")}])

@@ -74,12 +74,12 @@ def find_causes(seen: Evidence, trials: Trials | None) -> list[tuple[Finding, Su
     return sorted(found, key=lambda pair: -pair[0].share)
 
 
-def after_trials(finding: Finding, suspect: Suspect, trials: Trials) -> Finding | None:
+def after_trials(finding: Finding, suspect: Suspect, trials: Trials, busy: bool) -> Finding | None:
     """None if the trials refute it. Nor is the user advised to make a change that was seen to be wrong."""
     tried = [e for e in trials.entrants if e.cause == finding.cause and (e.seconds or e.wrong)]
     if not tried or not all(entrant.lost for entrant in tried):
         return finding
-    if all(entrant.no_gain for entrant in tried):
+    if all(entrant.no_gain for entrant in tried) and not busy:  # a busy machine can hide any gain
         # The gain from a smaller share could be lost in the noise between two runs.
         refuted = suspect.refutable and finding.share >= _TRIAL_THRESHOLD
         return (
@@ -143,7 +143,7 @@ def diagnose(
     keeping = [winner for winner in winners if winner.keeps_results]
     best = max(keeping, key=lambda e: (e.cause == COMBINED, trials.ratio(e).estimate), default=None)
     edits = best.rewrite.edits if best else ()
-    findings = [after_trials(finding, suspect, trials) for finding, suspect in found]
+    findings = [after_trials(finding, suspect, trials, bool(load_notes)) for finding, suspect in found]
     lines = ranked((sample.stack[-1].place, sample.seconds) for sample in seen.all_samples)
     places = {sample.stack[-1].place: sample.stack[-1] for sample in seen.all_samples}
     idle = [sample for sample in seen.samples if not seen.is_array_work(sample)]
