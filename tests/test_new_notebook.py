@@ -177,7 +177,7 @@ def test_each_fix_gets_the_verdict_that_it_is_named_for(run, code, fixes, tool, 
     assert record.profiles["profile"].tool == tool
     assert f"{record.profiles['profile'].rows[0].name.split(',')[0]}" in record.answer.cause
     assert said in record.passages["answer"] and "wrong" not in record.answer.best.changes
-    assert ("random numbers" in record.passages["answer"]) == (code is RANDOM)
+    assert ("draws random numbers" in record.passages["answer"]) == (code == RANDOM)
 
 
 @pytest.mark.parametrize("slow", ["original", "fix"])

@@ -218,6 +218,7 @@ def test_memory_stays_flat():
         return loss
 
     fast, kept = settled(step, torch.ones(3)), None
+    gc.collect()
     counts = [sys.getrefcount(x) for x in (True, False, model.weight)]
     tracemalloc.start()
     for _ in range(100_000):

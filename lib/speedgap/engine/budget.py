@@ -7,12 +7,12 @@ have taken eagerly, and out of part of the time that compiled calls have saved.
 import math
 
 # Shares of the eager time. With the errors of the estimates, the two must stay under a tenth.
-FOR_COMPILING, FOR_LOOKING = 0.05, 0.02
+FOR_COMPILING, FOR_LOOKING = 0.06, 0.01
 # Calls that have taken this share of a compilation's time are expected to go on long enough to repay it.
 PROOF_OF_USE = 0.5
 _OF_SAVINGS = 0.5
-# Lets the first calls, and one hiccup of the machine, pass without a verdict.
-_GRACE_SECONDS = 0.02
+# Lets a hiccup of the machine pass without a verdict.
+_GRACE_SECONDS = 0.005
 _LONGEST_REST = 4096
 
 

@@ -28,8 +28,8 @@ from speedgap.interrupts import deliver_signals
 # A compiled path must beat eager by more than the noise in these short timings.
 _WORTH_SWITCHING = 0.92
 _TRIAL_SECONDS, _MOST_TRIALS = 0.1, 40
-# Chains win near-ties, because they keep their speed when a virtual machine's cores are moved apart.
-_FOR_CHAINS = 0.88
+# These win near-ties, because they keep more of their speed when a virtual machine's cores are moved apart.
+_FOR_ONE_THREAD, _FOR_CHAINS = 0.82, 0.88
 _LONGEST_CHAINED_CYCLES = 500_000
 # Longer calls are timed well enough by the real ones.
 _LONGEST_REPEATED_SECONDS = 0.25
@@ -47,7 +47,7 @@ class _Contender:
     replay: Replay
     arena: Arena
     facts: dict[str, Any]
-    in_chains: bool
+    preference: float  # its time counts this many times over
     outcome: tuple[Any, Checkpoint] | None = None
     times: list[float] = field(default_factory=list)
     fault: str = ""
@@ -58,7 +58,7 @@ class _Contender:
 
     @property
     def rank(self) -> float:
-        return min(self.times) * (_FOR_CHAINS if self.in_chains else 1)
+        return min(self.times) * self.preference
 
 
 class Contest:
@@ -80,7 +80,7 @@ class Contest:
         spent = self.seconds_spent or time.perf_counter() - self.started
         return max(spent - (self.loaded - self.started), self.lines_of_code / _LINES_A_SECOND)
 
-    def _cpu_linkers(self) -> Iterator[tuple[str, Linker, int, bool]]:
+    def _cpu_linkers(self) -> Iterator[tuple[str, Linker, int, float]]:
         lowered = Lowerer(self.trace).run()
         compiler = Compiler(lowered, fuse(lowered), self.name)
         self.lines_of_code = compiler.source.count("\n")
@@ -92,26 +92,27 @@ class Contest:
             deliver_signals()
             name = f"compiled, {threads} thread{'s' * (threads > 1)}{' in chains' * chains}"
             program = compiler.program(threads, chains=chains)
-            yield name, Linker(self.trace, lowered, program), program.kernels, chains
+            preference = _FOR_CHAINS if chains else _FOR_ONE_THREAD if threads == 1 else 1
+            yield name, Linker(self.trace, lowered, program), program.kernels, preference
 
-    def _gpu_linkers(self) -> Iterator[tuple[str, Linker, int, bool]]:
+    def _gpu_linkers(self) -> Iterator[tuple[str, Linker, int, float]]:
         for name, stock in stock_kernels.choices(self.trace).items():
             lowered = Lowerer(self.trace, stock=stock).run()
             kernels = fuse(lowered)
             host = Compiler(lowered, kernels, self.name).program(1)
             linker = engine_module("gpu.replay").GpuLinker(self.trace, lowered, host, kernels, self.name)
-            yield name, linker, linker.executor.program.launches, False
+            yield name, linker, linker.executor.program.launches, 1
 
     def prepare(self) -> None:
         trace = self.trace = capture(self.function, self.args, self.kwargs)
-        for name, linker, kernels, chains in self._gpu_linkers() if trace.on_gpu else self._cpu_linkers():
+        for name, linker, kernels, preference in self._gpu_linkers() if trace.on_gpu else self._cpu_linkers():
             handed = [step.event for step in linker.lowered.handovers]
             facts = {
                 "operations": len(trace.operations),
                 "kernels": kernels,
                 "left_to_pytorch": tuple({e.name: 0 for e in handed if isinstance(e, Operation)}),
             }
-            self.contenders.append(_Contender(name, linker.link(), linker.arena, facts, chains))
+            self.contenders.append(_Contender(name, linker.link(), linker.arena, facts, preference))
             self.has_compiled = True
         deliver_signals()
         self.before = Checkpoint(trace.places.values())

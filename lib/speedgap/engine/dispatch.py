@@ -20,6 +20,7 @@ _LONGEST_CALL_SECONDS = 30.0
 _MOST_ATTEMPTS_KEPT = 20
 # One activation within rounding of a kink can fail a right candidate, so later calls get a say.
 _MOST_RECHECKS = 2
+_CALLS_BEFORE_RESTING = 10
 _EAGER_CALLS_BEFORE_NOTICE = 100
 
 
@@ -65,16 +66,16 @@ class Dispatcher:
             self.callers.discard(caller)
 
     def _route(self, args: Args, kwargs: Kwargs) -> Any:
-        refused = self.latest if self.trusting > 0 else None
-        self.count_unwatched()
-        self.resting = self.trusting = self.unwatched = 0
         if self.needs_tensors is None and np.ndarray in map(type, args):
             self.needs_tensors = arrays.needs_tensors(self.function, args, kwargs)
         if self.needs_tensors:
             args = arrays.as_tensors(args)
+        refused = self.latest if self.trusting > 0 else None
         # A refusal that nobody timed may have come as late as the path's last check.
         began = time.perf_counter() - (refused.seconds if refused else 0)
-        for path in () if self.budget.overdrawn else self.paths:
+        self.count_unwatched()
+        self.resting = self.trusting = self.unwatched = 0
+        for path in () if self.budget.overdrawn and self.calls > _CALLS_BEFORE_RESTING else self.paths:
             start = time.perf_counter()
             if path is not refused and (result := path.replay(args, kwargs)) is not MISS:
                 path.note_time(time.perf_counter() - start)
@@ -98,7 +99,7 @@ class Dispatcher:
         result = self._call_original(kind, args, kwargs)
         if self.eager_calls > _EAGER_CALLS_BEFORE_NOTICE + 10 * (self.calls - self.eager_calls):
             self._say_why("too few of its calls have been alike to repay compiling them")
-        if not self.needs_tensors:
+        if not self.needs_tensors and self.calls > _CALLS_BEFORE_RESTING:
             self.resting = self.unwatched = self.budget.calls_to_rest(self.latest_eager_seconds)
             kind.seconds += self.resting * self.latest_eager_seconds
         return result

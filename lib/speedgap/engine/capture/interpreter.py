@@ -192,7 +192,7 @@ class Interpreter:
         if home is not None:
             value = home[name]
         elif (value := self.heap.read(function.__globals__, mangled(name, scope))) is ABSENT:
-            value = self.heap.read(function.__builtins__, name)  # type: ignore[attr-defined]
+            value = self.heap.read(function.__builtins__, name)
         if value is ABSENT:
             raise Unsupported(f"{name} is not defined")
         return value
