@@ -4,6 +4,7 @@ It follows one path. Any exception ends the trial, so `except` clauses never run
 """
 
 import ast
+import builtins
 import inspect
 import types
 from collections.abc import Iterator
@@ -192,7 +193,7 @@ class Interpreter:
         if home is not None:
             value = home[name]
         elif (value := self.heap.read(function.__globals__, mangled(name, scope))) is ABSENT:
-            value = self.heap.read(function.__builtins__, name)
+            value = self.heap.read(vars(builtins), name)
         if value is ABSENT:
             raise Unsupported(f"{name} is not defined")
         return value
