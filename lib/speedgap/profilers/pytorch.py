@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,19 +17,46 @@ from speedgap.profilers.spans import Span, covered_seconds, summarise, time_in_s
 _ON_HOST = ("cpu_op", "user_annotation", "cuda_runtime", "cuda_driver")
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCH = re.compile(r"cu(da)?(Launch|GraphLaunch|Memcpy|Memset)")
+_TOLERATED_SYSTEM_SHARE, _CLOCK_TICK_SECONDS = 0.1, 0.02
+_MOST_ATTEMPTS, _MOST_REPEATED_SECONDS = 5, 2.0
 
 
-def record(call: Callable[[], object], calls: int, path: Path) -> Recording:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
-    # Leave small holes in the heap for the profiler's records. Otherwise they split the blocks that large
-    # tensors have freed, and every call pays for fresh pages, which can multiply its time.
-    spacers = [bytearray(1000) for _ in range(20_000)][::2]
+class _Attempt(NamedTuple):
+    elapsed: float
+    system_seconds: float
+    profiler: Any
+
+
+def _attempt(call: Callable[[], object], calls: int) -> _Attempt:
     # A GPU's backward pass would run in another thread, and be counted again as this one's waiting.
     with torch.autograd.set_multithreading_enabled(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
         with entered_whole(torch.profiler.profile()) as profiler:
+            before = os.times().system
             elapsed = time_in_span(torch.profiler.record_function, call, calls)
+            return _Attempt(elapsed, os.times().system - before, profiler)
+
+
+def _least_disturbed(call: Callable[[], object], calls: int) -> _Attempt:
+    """The profiler's records split the blocks that large tensors have freed. Calls then pay the operating
+    system for fresh pages, which can multiply their time. Small holes in the heap take the records instead,
+    and a recording that still paid is made again.
+    """
+    spacers = [bytearray(1000) for _ in range(20_000)][::2]
+    attempts = [_attempt(call, calls)]
+    while (
+        attempts[-1].system_seconds > _TOLERATED_SYSTEM_SHARE * attempts[-1].elapsed + _CLOCK_TICK_SECONDS
+        and sum(attempt.elapsed for attempt in attempts) < _MOST_REPEATED_SECONDS
+        and len(attempts) < _MOST_ATTEMPTS
+    ):
+        attempts.append(_attempt(call, calls))
     del spacers
+    return min(attempts, key=lambda attempt: attempt.elapsed)
+
+
+def record(call: Callable[[], object], calls: int, path: Path) -> Recording:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    elapsed, _, profiler = _least_disturbed(call, calls)
     profiler.export_chrome_trace(str(path))
     events = [event for event in json.loads(path.read_bytes())["traceEvents"] if event.get("ph") == "X"]
     host, gpu = ([_span(e) for e in events if e.get("cat") in kinds] for kinds in (_ON_HOST, _ON_GPU))
