@@ -87,12 +87,13 @@ class Contest:
         counts = compiler.thread_counts()
         # Chains reuse less memory, and large kernels gain more from being split.
         longest = max((kernel.cycles(compiler.target.lanes) for kernel in compiler.kernels), default=0)
-        chained = [n for n in counts if longest < _LONGEST_CHAINED_CYCLES and 1 < n <= MOST_CHAINS]
+        small = longest < _LONGEST_CHAINED_CYCLES
+        chained = [n for n in counts if small and 1 < n <= MOST_CHAINS]
         for threads, chains in [(n, False) for n in counts] + [(n, True) for n in chained]:
             deliver_signals()
             name = f"compiled, {threads} thread{'s' * (threads > 1)}{' in chains' * chains}"
             program = compiler.program(threads, chains=chains)
-            preference = _FOR_CHAINS if chains else _FOR_ONE_THREAD if threads == 1 else 1
+            preference = _FOR_CHAINS if chains else _FOR_ONE_THREAD if small and threads == 1 else 1
             yield name, Linker(self.trace, lowered, program), program.kernels, preference
 
     def _gpu_linkers(self) -> Iterator[tuple[str, Linker, int, float]]:
@@ -133,9 +134,8 @@ class Contest:
         after = Checkpoint(self.trace.places.values())
         right = [contender for contender in self.contenders if self._passes(contender, (result, after))]
         eager_times = self._race(right, after, real_seconds) if right else [real_seconds]
-        best = min(right, key=lambda contender: contender.rank, default=None)
-        if best and not worth_switching(min(best.times), min(eager_times)):
-            best = None
+        faster = [c for c in right if worth_switching(min(c.times), min(eager_times))]
+        best = min(faster, key=lambda contender: contender.rank, default=None)
         rows = [Candidate(EAGER, min(eager_times), "slower" if best else "chosen")]
         rows += [Candidate(c.name, c.seconds, _verdict(c, best, right)) for c in self.contenders]
         facts = (best or self.contenders[0]).facts

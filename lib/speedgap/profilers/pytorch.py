@@ -45,7 +45,8 @@ def _least_disturbed(call: Callable[[], object], calls: int) -> _Attempt:
     spacers = [bytearray(1000) for _ in range(20_000)][::2]
     attempts = [_attempt(call, calls)]
     while (
-        attempts[-1].system_seconds > _TOLERATED_SYSTEM_SHARE * attempts[-1].elapsed + _CLOCK_TICK_SECONDS
+        calls > 1
+        and attempts[-1].system_seconds > _TOLERATED_SYSTEM_SHARE * attempts[-1].elapsed + _CLOCK_TICK_SECONDS
         and sum(attempt.elapsed for attempt in attempts) < _MOST_REPEATED_SECONDS
         and len(attempts) < _MOST_ATTEMPTS
     ):
